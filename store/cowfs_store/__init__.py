@@ -1,0 +1,1 @@
+"""Content and durability: chunks, packs, the index and the catalogue. Knows nothing of FUSE."""
