@@ -1,0 +1,5 @@
+"""Replicas: copies of workspaces in a separate folder or bucket.
+
+`location.open_backend` turns a URL into a `backend.Backend`, which stores named bytes.
+`vault.Vault` adds encryption and verification on top. `errors` lists what can go wrong.
+"""
