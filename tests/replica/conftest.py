@@ -50,7 +50,9 @@ def s3_admin():
 def _new_bucket(s3_admin, **options):
     name = f"cowfs-{secrets.token_hex(4)}"
     s3_admin.create_bucket(Bucket=name, **options)
-    s3_admin.put_object(Bucket=name, Key="warm-up", Body=bytes(4096))  # The first write is slow.
+    # One of a new server's first writes stalls for many seconds while it allocates volumes.
+    for number in range(20):
+        s3_admin.put_object(Bucket=name, Key=f"warm-up/{number}", Body=bytes(4096))
     return name
 
 

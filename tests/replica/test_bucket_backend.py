@@ -33,12 +33,14 @@ def keys(monkeypatch):
 
 @pytest.fixture
 def scripted():
-    """A loopback server that gives the `answers` in turn."""
+    """A loopback server that gives the `answers` in turn. A status of None hangs up."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             self.rfile.read(int(self.headers.get("Content-Length", 0)))
             status, body = server.answers.pop(0)
+            if status is None:
+                return
             self.send_response(status)
             self.send_header("Content-Length", str(len(body)))
             self.send_header("ETag", '"1"')
@@ -149,6 +151,12 @@ def test_a_failing_server_is_retried_only_so_often(keys, scripted):
     assert backend.get("x") == b"hello"
     with pytest.raises(errors.Unreachable, match="503"):
         backend.get("x")
+
+
+def test_a_put_that_was_cut_off_is_repeated(keys, scripted):
+    scripted.answers = [(None, ""), (503, ""), (200, "")]
+    open_backend(f"s3://bucket?endpoint={scripted.endpoint}").put("x", b"1")
+    assert scripted.answers == []
 
 
 def test_a_rival_write_that_never_landed_does_not_count_as_stored(keys, scripted):

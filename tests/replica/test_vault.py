@@ -142,6 +142,13 @@ def test_machines_racing_to_set_up_share_one_key(replica_url):
     assert [vaults[0].get(f"machines/{number}")[0] for number in range(4)] == [0, 1, 2, 3]
 
 
+def test_a_destination_that_overwrites_is_refused(folder, monkeypatch):
+    monkeypatch.setattr(folder, "put", lambda name, data: (folder.path / name).write_bytes(data))
+    for _ in ("creating", "joining"):
+        with pytest.raises(errors.ReplicaError, match="conditional writes"):
+            Vault.init(folder, **CHEAP)
+
+
 def test_a_wrong_or_absent_key_says_so(backend):
     with pytest.raises(errors.NotAReplica):
         Vault.open(backend)

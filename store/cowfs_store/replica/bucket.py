@@ -2,6 +2,7 @@
 
 import re
 import threading
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -23,9 +24,10 @@ if TYPE_CHECKING:
     from obstore.store import ObjectStore
 
 _Result = TypeVar("_Result")
-_Purpose = Literal["small", "download", "upload"]
+_Purpose = Literal["small", "download", "small upload", "upload"]
 
 SMALL_REQUEST = 1 << 20
+_FIRST_PAUSE, _PAUSE_GROWTH, _LONGEST_PAUSE = 0.1, 3, 1.0
 _STATUS = re.compile(r"status code: (\d{3})")
 _CODE = re.compile(r"<Code>([A-Za-z]{1,40})</Code>")
 
@@ -71,7 +73,19 @@ class BucketBackend(Backend):
 
     def put(self, name: str, data: Data) -> None:
         checked_name(name)
-        client = self._client("small" if len(data) <= SMALL_REQUEST else "upload")
+        # obstore does not repeat a conditional put that was cut off or timed out. It is safe to.
+        give_up_at = time.monotonic() + self._limits.retry_for
+        for attempt in range(self._limits.retries):
+            try:
+                return self._put_once(name, data)
+            except Unreachable:
+                if time.monotonic() > give_up_at:
+                    raise
+            time.sleep(min(_FIRST_PAUSE * _PAUSE_GROWTH**attempt, _LONGEST_PAUSE))
+        return self._put_once(name, data)
+
+    def _put_once(self, name: str, data: Data) -> None:
+        client = self._client("small upload" if len(data) <= SMALL_REQUEST else "upload")
         try:
             self._ask(lambda: client.put(name, data, mode="create", use_multipart=False), name)
         except ObjectExists:
@@ -129,17 +143,17 @@ class BucketBackend(Backend):
         options = {
             "allow_http": self._endpoint.startswith("http://"),
             "connect_timeout": timeout,
-            "timeout": timeout if purpose == "small" else transfer_timeout,
+            "timeout": timeout if purpose.startswith("small") else transfer_timeout,
             # This clock also runs while a request's body is being sent.
             "read_timeout": transfer_timeout if purpose == "upload" else timeout,
         }
         retries = {
-            "max_retries": limits.retries,
+            "max_retries": 0 if purpose.endswith("upload") else limits.retries,
             "retry_timeout": timedelta(seconds=limits.retry_for),
             "backoff": {
-                "init_backoff": timedelta(seconds=0.1),
-                "max_backoff": timedelta(seconds=1),
-                "base": 3,
+                "init_backoff": timedelta(seconds=_FIRST_PAUSE),
+                "max_backoff": timedelta(seconds=_LONGEST_PAUSE),
+                "base": _PAUSE_GROWTH,
             },
         }
         stores: dict[str, Callable[..., Any]] = {"s3": S3Store, "gs": GCSStore, "az": AzureStore}

@@ -18,6 +18,7 @@ from cowfs_store.replica.errors import (
     ObjectExists,
     ObjectMissing,
     ObjectTruncated,
+    ReplicaError,
     WrongKey,
 )
 
@@ -70,6 +71,7 @@ class Vault:
                 hint="Choose either --key-file or --no-encrypt.",
             )
         backend.prepare()
+        own_key = None
         try:
             found = _read_header(backend)
         except NotAReplica:
@@ -77,13 +79,14 @@ class Vault:
             created, key = header.create(passphrase, cost)
             with suppress(ObjectExists):
                 backend.put(HEADER_NAME, header.encode(created))
-            # Trust only what is there: a server may accept a put that it should have refused.
+            # Only reading tells who won: ObjectExists can follow our own, repeated, put.
             found = _read_header(backend)
-            if found == created:
-                return cls(backend, found, key)
+            own_key = key if found == created and encrypt else None
         if not encrypt and found.wrapping is not None:
             raise EncryptionMismatch(f"The replica {backend.location} is encrypted.", _KEY_HINT)
-        return cls(backend, found, _unlock(backend.location, found, passphrase, None))
+        key = _unlock(backend.location, found, passphrase, own_key)
+        _require_create_only(backend)
+        return cls(backend, found, key)
 
     @classmethod
     def open(
@@ -187,6 +190,16 @@ def _require_no_objects(backend: Backend) -> None:
         if frames.is_frame(backend.get_up_to(entry.name, 0, frames.FRAME)):
             backend.get(HEADER_NAME)  # Raises, unless a racing machine has just written it.
             return
+
+
+def _require_create_only(backend: Backend) -> None:
+    """On a server that ignores the condition, one machine could overwrite another's key."""
+    with suppress(ObjectExists):
+        backend.put(HEADER_NAME, backend.get(HEADER_NAME))
+        raise ReplicaError(
+            f"The server of the replica {backend.location} ignores conditional writes.",
+            hint="Upgrade it, or use one that honours `If-None-Match`.",
+        )
 
 
 def _unlock(
