@@ -1,0 +1,1 @@
+"""Actions outside the workspace, which no rollback can take back."""
