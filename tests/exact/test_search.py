@@ -12,7 +12,7 @@ from cowfs.effects.exact import limits
 from cowfs.effects.exact.derive import derive
 from cowfs.effects.exact.enumeration import fixed_point
 from cowfs.effects.exact.workflow import branches, problem_of
-from exact.plans import EMPTY, ask, declare, proof
+from exact.plans import EMPTY, ask, choice, declare, par, proof, seq
 
 ACTIONS = "w:a x:a y:b z:c"
 names = st.sampled_from("wxyz")
@@ -40,13 +40,30 @@ policies = st.fixed_dictionaries(
 logs = st.lists(names, unique=True, max_size=1).map(" ".join)
 
 
+@st.composite
+def traps(draw):
+    """A choice beside other work, allowing most of its runs: these need rounds of pruning."""
+    arms = st.sampled_from(["y", "z", seq("y", "z"), par("w", "z"), seq("w", "y")])
+    plan = par(draw(st.sampled_from(["x", seq("x", "w")])), choice(draw(arms), draw(arms)))
+    problem = problem_of(declare(plan, ACTIONS).record)
+    actions = {call.id: call.action for outcome in problem.contract for call in outcome}
+    runs = (dict.fromkeys(actions[id] for id in pair.run) for pair in fixed_point(problem).initial)
+    sequences = sorted({tuple(problem.labels[action] for action in run) for run in runs})
+    banned = draw(st.sets(st.sampled_from(sequences), min_size=1, max_size=3))
+    return plan, {"allow": [sequence for sequence in sequences if sequence not in banned]}, ""
+
+
+cases = st.tuples(expressions, policies, logs) | traps()
+
+
 def seeded(examples):
     return settings(max_examples=examples, derandomize=True, deadline=None, database=None)
 
 
 @seeded(400)
-@given(expressions, policies, logs)
-def test_the_search_agrees_with_enumeration_and_both_proofs_verify(plan, policy, log):
+@given(cases)
+def test_the_search_agrees_with_enumeration_and_both_proofs_verify(case):
+    plan, policy, log = case
     verdict = declare(plan, ACTIONS, log=log, policy=policy)
     assert verdict.kind == ("accept" if proof(verdict)["survivors"] else "reject")
     if verdict.kind == "reject":
@@ -55,8 +72,9 @@ def test_the_search_agrees_with_enumeration_and_both_proofs_verify(plan, policy,
 
 
 @seeded(200)
-@given(expressions, policies, logs, st.data())
-def test_new_calls_are_permitted_exactly_along_surviving_runs(plan, policy, log, data):
+@given(cases, st.data())
+def test_new_calls_are_permitted_exactly_along_surviving_runs(case, data):
+    plan, policy, log = case
     verdict = declare(plan, ACTIONS, log=log, policy=policy)
     assume(verdict.ok)
     record, problem = verdict.record, derive(*verdict.question)[1]
