@@ -1,0 +1,158 @@
+"""The catalogue's rows for workspaces, branches and checkpoints."""
+
+import os
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct, structs
+
+from cowfs.errors import NotFound
+from cowfs_store.catalogue import Rows, Table
+from cowfs_store.chunks import Digest
+from cowfs_store.store import Store
+
+MAIN = "main"
+
+
+class Label(Struct, frozen=True, kw_only=True):
+    """What the taker of a checkpoint says about it."""
+
+    name: str | None = None
+    message: str = ""
+    kind: str = "manual"
+    """What took it: manual, baseline, auto, saved, side, run, step, restore, and so on."""
+    run: str | None = None
+    owner: str | None = None
+    meta: dict[str, str] = {}
+    external: dict[str, str] = {}
+    state: str | None = None
+    """The address, in hex, of the harness's workflow-state file."""
+
+
+class Checkpoint(Label, frozen=True, kw_only=True):
+    """Everything in a workspace at one moment."""
+
+    id: str
+    parents: tuple[str, ...] = ()
+    time: datetime
+    branch: str
+    root: str = ""
+    """The tree's digest in hex. Empty until the checkpoint is sealed, and once it is dropped."""
+    annotations: dict[str, str] = {}
+    verified: bool | None = None
+    """Whether it passed its latest test, if it had one."""
+    pinned: bool = False
+    dropped: bool = False
+    """gc has taken its files; the row stays for the sake of ancestry."""
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    @property
+    def moves_head(self) -> bool:
+        """Checkpoints that nobody asked for leave `@` alone, so `rollback` keeps its meaning."""
+        return self.kind not in ("auto", "side")
+
+
+class BranchRow(Struct, frozen=True, kw_only=True):
+    name: str
+    id: str
+    """Names the folder of its log, lock and socket."""
+    head: str
+    root: Digest
+    """The files as of log position `sealed`, which may be later than the head."""
+    sealed: int = 0
+    next_inode: int = 2
+    saved: str | None = None
+    base: str | None = None
+    """The checkpoint that it was forked from."""
+    parent: str | None = None
+    group: str | None = None
+    path: bytes | None = None
+    """Where a fork was last mounted."""
+
+
+class WorkspaceRow(Struct, frozen=True, kw_only=True):
+    id: str
+    path: bytes
+    plain_root: Digest
+    """What the plain files held when cowfs last read or wrote them all."""
+    phase: Literal["plain", "moving", "hidden"] = "plain"
+    """Whether the plain files are in their place, or in the hidden folder beneath the mount."""
+
+    @property
+    def folder(self) -> Path:
+        return Path(os.fsdecode(self.path))
+
+
+WORKSPACE = Table("workspace", WorkspaceRow)  # In the store's own scope, "".
+BRANCH = Table("branch", BranchRow)
+CHECKPOINT = Table("checkpoint", Checkpoint)
+NAME = Table("name", str)
+TIMELINE = Table("timeline", str)
+
+
+def new_id() -> str:
+    return os.urandom(8).hex()
+
+
+def branch_folder(store: Store, branch: BranchRow) -> Path:
+    return store.path / "branches" / branch.id
+
+
+def get_workspace(rows: Rows) -> WorkspaceRow:
+    workspace = rows.within("").get(WORKSPACE, rows.scope)
+    if workspace is None:
+        raise NotFound("The workspace has been deleted.", hint="See `cowfs workspace list`.")
+    return workspace
+
+
+def update_workspace(rows: Rows, **changes: object) -> None:
+    rows.within("").put(WORKSPACE, rows.scope, structs.replace(get_workspace(rows), **changes))
+
+
+def get_branch(rows: Rows, name: str) -> BranchRow:
+    branch = rows.get(BRANCH, name)
+    if branch is None:
+        get_workspace(rows)
+        raise NotFound(f"There is no branch {name!r}.", hint="See `cowfs branch list`.")
+    return branch
+
+
+def get_checkpoint(rows: Rows, checkpoint_id: str) -> Checkpoint:
+    checkpoint = rows.get(CHECKPOINT, checkpoint_id)
+    if checkpoint is None:
+        raise NotFound(f"There is no checkpoint {checkpoint_id}.", hint="See `cowfs log`.")
+    return checkpoint
+
+
+def timeline_key(checkpoint: Checkpoint) -> str:
+    return f"{checkpoint.time:%Y%m%d%H%M%S%f}{checkpoint.id}"
+
+
+def add_checkpoint(rows: Rows, checkpoint: Checkpoint) -> None:
+    if checkpoint.name:
+        if rows.get(NAME, checkpoint.name) in (None, checkpoint.id):
+            rows.put(NAME, checkpoint.name, checkpoint.id)
+        else:  # A crash came between the log and the claim, and the name went to another.
+            checkpoint = structs.replace(checkpoint, name=None)
+    rows.put(CHECKPOINT, checkpoint.id, checkpoint)
+    rows.put(TIMELINE, timeline_key(checkpoint), checkpoint.id)
+
+
+def new_checkpoint(
+    label: Label, branch: str, parents: tuple[Checkpoint, ...], root: Digest = b""
+) -> Checkpoint:
+    # Later than its parents even if the clock steps back, so time order is also ancestry order.
+    time = max(
+        [datetime.now(UTC), *(parent.time + timedelta(microseconds=1) for parent in parents)]
+    )
+    return Checkpoint(
+        **{field: getattr(label, field) for field in Label.__struct_fields__},
+        id=new_id(),
+        parents=tuple(parent.id for parent in parents),
+        time=time,
+        branch=branch,
+        root=root.hex(),
+    )

@@ -1,0 +1,30 @@
+"""Names are bytes, and users' text may hold anything. These make both safe to show."""
+
+import os
+import re
+
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_NAMED = {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
+
+
+def printable(text: str | bytes | os.PathLike[str], keep: str = "") -> str:
+    """`text` with control characters, bidirectional overrides and stray bytes escaped."""
+
+    def escape(found: re.Match[str]) -> str:
+        character, code = found[0], ord(found[0])
+        if character in keep:
+            return character
+        if 0xDC80 <= code <= 0xDCFF:  # A byte that is not UTF-8.
+            code -= 0xDC00
+        return _NAMED.get(character) or (f"\\x{code:02x}" if code < 256 else f"\\u{code:04x}")
+
+    return _UNSAFE.sub(escape, os.fsdecode(text))
+
+
+def quoted(text: str | bytes | os.PathLike[str]) -> str:
+    return f"'{printable(text)}'"
+
+
+def storable(text: str) -> str:
+    """`text` as valid Unicode: bytes that are not UTF-8 become `\\xNN`."""
+    return os.fsencode(text).decode(errors="backslashreplace")

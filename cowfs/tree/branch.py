@@ -1,0 +1,174 @@
+"""A branch that this process owns: its log, its live tree, and their way into the store.
+
+Locks are taken in this order: the store's gc lock, `_sealing`, `_naming`, `lock`. Whoever
+holds `lock` and wants the catalogue's writer, or the reverse, holds `_naming` first.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from cowfs import rows as tables
+from cowfs.errors import Error
+from cowfs.rows import BranchRow, Checkpoint, Label
+from cowfs.tree.filesystem import Filesystem
+from cowfs.tree.layer import Layer
+from cowfs.tree.log import Log
+from cowfs.tree.records import Mark, Scratch
+from cowfs.tree.seal import seal
+from cowfs.tree.sealed import SealedTree
+from cowfs_store import disk
+from cowfs_store.chunks import Digest
+from cowfs_store.store import Store
+
+_SMALL_BYTES, _SMALL_CHANGES = 1 << 20, 200
+_KEPT_SEGMENT = 1 << 20  # Starting a segment costs the next checkpoint a second sync.
+
+
+class LiveBranch:
+    """The caller holds the branch's lock file. Opening replays the unsealed log."""
+
+    def __init__(self, store: Store, workspace: str, name: str) -> None:
+        self.store, self.workspace, self.name = store, workspace, name
+        self.lock = threading.RLock()
+        """Held around every use of `files`."""
+        self.sealer: Callable[[int], bool] | None = None
+        """Seals up to a position in another process, and says whether it could be reached."""
+        self._sealing = threading.RLock()
+        self._naming = threading.RLock()
+        with store.catalogue.reading(workspace) as rows:
+            row = tables.get_branch(rows, name)
+            self.head = tables.get_checkpoint(rows, row.head)
+        self.folder = tables.branch_folder(store, row)
+        self.base = SealedTree(store.forest, row.root)
+        self.sealed = row.sealed
+        self.last_mark = 0
+        """Where the newest checkpoint in the log ends."""
+        self._frozen: tuple[int, int] | None = None  # Position and change count being sealed.
+        self._changes_at_seal = 0
+        self._changes_at_head = 0 if row.root.hex() == self.head.root else -1
+        self._changes_at_save = 0
+        with disk.explained("recover the branch's log"):
+            disk.make_folder(self.folder)
+            self.log = Log(self.folder, row.sealed)
+            self.files = Filesystem(self.base, row.next_inode, self.log)
+            for record, payload, end in self.log.recover():
+                if isinstance(record, Mark):
+                    self._marked(record.checkpoint, end)
+                elif not isinstance(record, Scratch):
+                    self.files.layer.apply(record, payload)
+                    self.files.changes += 1
+
+    @property
+    def unsaved(self) -> bool:
+        """Whether there are changes that no checkpoint holds, not even an automatic one."""
+        return self.files.changes != self._changes_at_save
+
+    @property
+    def unsealed_changes(self) -> int:
+        return self.files.changes - self._changes_at_seal
+
+    def checkpoint(self, label: Label, *, only_if_changed: bool = False) -> Checkpoint:
+        """One append and one sync. It walks nothing and hashes nothing."""
+        if not label.name:
+            return self._append_mark(label, only_if_changed)
+        with self._naming, self.store.catalogue.writing(self.workspace) as rows:
+            if rows.get(tables.NAME, label.name) or rows.get(tables.BRANCH, label.name):
+                raise Error(
+                    f"The name {label.name!r} is already used.",
+                    hint="Choose another; `cowfs log` shows the names in use.",
+                )
+            checkpoint = self._append_mark(label, False)
+            rows.put(tables.NAME, label.name, checkpoint.id)
+        return checkpoint
+
+    def autosave(self, message: str = "") -> None:
+        if self.unsaved:
+            self.checkpoint(Label(kind="auto", message=message))
+
+    def seal(self, *, background: bool = False, compact: bool = False) -> None:
+        """Bring all that the log holds now into the store. `compact` leaves no log behind."""
+        with self._sealing, disk.explained("seal the branch's log"):
+            if self._frozen:  # An earlier attempt failed.
+                self._seal_frozen(background)
+            with self.lock:
+                self.log.roll(0 if compact else _KEPT_SEGMENT)
+                if self.log.position > self.sealed:
+                    self._frozen = self.log.position, self.files.changes
+                    self.files.layer = Layer(self.files.layer, self.files.layer.next_inode)
+            if self._frozen:
+                self._seal_frozen(background)
+            with self.lock:
+                spent = self.log.take_sealed(self.sealed)
+            for segment in spent:
+                disk.remove(segment.path)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Stop all requests, with `base` holding exactly the live tree."""
+        with self.store.objects.writing(), self._sealing:
+            if not self._is_small(self.log.position, self.files.changes):
+                self.seal()  # Requests go on during most of the work.
+            with self._naming, self.lock:
+                self.seal()
+                yield
+
+    def install(self, row: BranchRow, head: Checkpoint, tree: SealedTree) -> None:
+        """Show another tree. Call while paused, once `row` is committed. It cannot fail."""
+        self.base, self.head = tree, head
+        self.files.layer = Layer(tree, row.next_inode)
+        self._changes_at_save = self.files.changes
+        self._changes_at_head = self.files.changes if tree.root.hex() == head.root else -1
+
+    def note_outside_edits(self) -> None:
+        """The installed tree came from the plain folder, and no checkpoint holds it yet."""
+        self._changes_at_save = -1
+
+    def held(self) -> tuple[list[Digest], list[Digest]]:
+        """The roots and the chunks that this process may still read, which gc must keep."""
+        with self.lock:
+            return [self.base.root], list(set(self.files.nodes.held_chunks()))
+
+    def close(self) -> None:
+        with self._sealing, self.lock:
+            self.log.close()
+
+    def _append_mark(self, label: Label, only_if_changed: bool) -> Checkpoint:
+        with disk.explained("make the checkpoint durable"):
+            with self.lock:
+                checkpoint = self.head
+                if not only_if_changed or self.files.changes != self._changes_at_head:
+                    checkpoint = tables.new_checkpoint(label, self.name, (self.head,))
+                    self.log.append(Mark(checkpoint))
+                    self._marked(checkpoint, self.log.position)
+            self.log.sync()  # The commit point.
+        return checkpoint
+
+    def _marked(self, checkpoint: Checkpoint, end: int) -> None:
+        self.last_mark = end
+        self._changes_at_save = self.files.changes
+        if checkpoint.moves_head:
+            self.head, self._changes_at_head = checkpoint, self.files.changes
+
+    def _is_small(self, position: int, changes: int) -> bool:
+        return (
+            position - self.sealed < _SMALL_BYTES
+            and changes - self._changes_at_seal < _SMALL_CHANGES
+        )
+
+    def _seal_frozen(self, background: bool) -> None:
+        assert self._frozen
+        end, changes = self._frozen
+        self.log.sync()
+        # Someone who waits for a little work is served sooner here than by a low-priority process.
+        here = not background and self._is_small(end, changes)
+        if here or not (self.sealer and self.sealer(end)):
+            seal(self.store, self.workspace, self.name, end)
+        with self.store.catalogue.reading(self.workspace) as rows:
+            root = tables.get_branch(rows, self.name).root
+        with self.lock:
+            retired = self.files.layer.below  # Freed after the lock is let go.
+            self.base = self.files.layer.below = SealedTree(self.store.forest, root)
+            self.sealed, self._changes_at_seal, self._frozen = end, changes, None
+            self.files.reader.release()
+        del retired

@@ -1,0 +1,75 @@
+"""The kernel's handles to inodes, and the files that live on only through them.
+
+A node id is also the `st_ino` that programs see. It is the inode number, until a rollback
+replaces the file while the kernel knows it: then the old id stays with the old content, and
+the restored file gets the next generation in the high bits.
+"""
+
+from collections.abc import Iterator
+from stat import S_IFREG
+
+from cowfs.tree.extents import Chunk, Writes
+from cowfs.tree.inode import ROOT, TYPE_BITS, Inode
+from cowfs.tree.layer import Layer
+from cowfs.tree.sealed import SealedTree
+from cowfs_store.chunks import Digest
+
+INODE_BITS = 40
+INODE_MASK = (1 << INODE_BITS) - 1
+
+
+class Nodes:
+    def __init__(self, tree: SealedTree) -> None:
+        self.references: dict[int, int] = {ROOT: 1}
+        self.renumbered: dict[int, int] = {}
+        self.orphans = Layer(tree, 0)
+        """Keyed by node id. Each is self-contained: nothing shows through from the tree."""
+        self.stale: set[int] = set()
+        """Orphans that a rollback replaced. They can be read, but not changed."""
+
+    def id_of(self, ino: int) -> int:
+        return self.renumbered.get(ino, ino)
+
+    def remember(self, ino: int) -> int:
+        """Count one more reference from the kernel. Returns the node id."""
+        node = self.renumbered.get(ino, ino)
+        references = self.references
+        references[node] = references.get(node, 0) + 1
+        return node
+
+    def forget(self, node: int, count: int) -> None:
+        left = self.references.get(node, 0) - count
+        if left > 0:
+            self.references[node] = left
+        elif node != ROOT:
+            self.references.pop(node, None)
+            if node in self.orphans.inodes:
+                self.orphans.discard(node)
+                self.stale.discard(node)
+
+    def copy_out(self, tree: Layer | SealedTree, inode: Inode) -> tuple[Inode, Writes] | None:
+        """What `adopt` needs to keep an inode alive, or None if the kernel does not know it."""
+        node = self.renumbered.get(inode.ino, inode.ino)
+        if node not in self.references:
+            return None
+        orphan: Inode = inode.__copy__()  # type: ignore[attr-defined]
+        orphan.ino, orphan.links = node, ()
+        writes = Writes(0)
+        if inode.mode & TYPE_BITS == S_IFREG:
+            writes.extents = list(tree.extents(inode.ino, 0, inode.size))
+        return orphan, writes
+
+    def adopt(self, orphan: Inode, writes: Writes) -> None:
+        self.orphans.inodes[orphan.ino] = orphan
+        self.orphans.writes[orphan.ino] = writes
+
+    def retire(self, ino: int) -> None:
+        """Leave the inode's node id to its orphan, and give the inode a new one."""
+        node = self.id_of(ino)
+        self.stale.add(node)
+        self.renumbered[ino] = node + (1 << INODE_BITS)
+
+    def held_chunks(self) -> Iterator[Digest]:
+        """What gc must keep for the sake of orphans."""
+        for writes in self.orphans.writes.values():
+            yield from (e[2].digest for e in writes.extents if isinstance(e[2], Chunk))

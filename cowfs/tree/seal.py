@@ -1,0 +1,59 @@
+"""Move synced log into the store, giving each checkpoint in it a root."""
+
+from pathlib import Path
+
+from msgspec import structs
+
+from cowfs import rows as tables
+from cowfs.errors import Busy, Damaged
+from cowfs.rows import Checkpoint
+from cowfs.tree.fold import fold
+from cowfs.tree.layer import Layer
+from cowfs.tree.log import open_segments, read_entries
+from cowfs.tree.records import Mark, Scratch
+from cowfs.tree.sealed import SealedTree
+from cowfs_store.store import Store
+
+
+def seal(store: Store, workspace: str, name: str, end: int) -> None:
+    """Seal a branch's log up to `end`. After a crash none or all of it has happened."""
+    with store.objects.writing():
+        with store.catalogue.reading(workspace) as rows:
+            branch = tables.get_branch(rows, name)
+        if branch.sealed >= end:
+            return
+        layer = Layer(SealedTree(store.forest, branch.root), branch.next_inode)
+        checkpoints: list[Checkpoint] = []
+        layer = _replay(tables.branch_folder(store, branch), branch.sealed, end, layer, checkpoints)
+        root = fold(layer).root
+        with store.publishing(workspace) as rows:
+            current = tables.get_branch(rows, name)
+            if (current.id, current.sealed, current.root) != (
+                branch.id,
+                branch.sealed,
+                branch.root,
+            ):
+                raise Busy(f"Branch {name!r} moved while it was being sealed.", hint="Try again.")
+            head = current.head
+            for checkpoint in checkpoints:
+                tables.add_checkpoint(rows, checkpoint)
+                head = checkpoint.id if checkpoint.moves_head else head
+            sealed = structs.replace(
+                current, head=head, root=root, sealed=end, next_inode=layer.next_inode
+            )
+            rows.put(tables.BRANCH, name, sealed)
+
+
+def _replay(
+    folder: Path, position: int, end: int, layer: Layer, checkpoints: list[Checkpoint]
+) -> Layer:
+    for record, payload, position in read_entries(open_segments(folder), position):  # noqa: B020
+        if isinstance(record, Mark):
+            tree = fold(layer)
+            checkpoints.append(structs.replace(record.checkpoint, root=tree.root.hex()))
+            layer = Layer(tree, layer.next_inode)
+        elif not isinstance(record, Scratch):
+            layer.apply(record, payload)
+        if position == end:
+            return layer
+    raise Damaged(f"The log in {folder} is damaged at position {position}.")

@@ -1,0 +1,103 @@
+"""Small typed rows that change together: heads, checkpoints, effects.
+
+A row's key is `scope/table/key`. A workspace's id is the scope of all its rows.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import lmdb
+import msgspec
+
+from cowfs_store.database import Database, protect, verified
+from cowfs_store.errors import Damaged
+
+Row = TypeVar("Row")
+MAX_KEY = 400
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class Table(Generic[Row]):
+    def __init__(self, name: str, row: type[Row]) -> None:
+        self.name = name
+        self._decoder = msgspec.msgpack.Decoder(row)
+
+    def decode(self, key: bytes, stored: bytes) -> Row:
+        try:
+            return self._decoder.decode(verified(key, stored))
+        except (Damaged, msgspec.DecodeError) as error:
+            raise Damaged(f"The catalogue's row {key!r} is damaged.") from error
+
+
+class Rows:
+    """One scope of the catalogue, inside one transaction."""
+
+    def __init__(self, transaction: lmdb.Transaction, scope: str) -> None:
+        self.transaction = transaction
+        self.scope = scope
+
+    def within(self, scope: str) -> "Rows":
+        """Another scope in the same transaction."""
+        return Rows(self.transaction, scope)
+
+    def get(self, table: Table[Row], key: str) -> Row | None:
+        full = self._key(table, key)
+        stored = self.transaction.get(full) if len(full) <= 511 else None
+        return None if stored is None else table.decode(full, bytes(stored))
+
+    def put(self, table: Table[Row], key: str, row: Row) -> None:
+        full = self._key(table, key)
+        self.transaction.put(full, protect(full, _encode(row)))
+
+    def delete(self, table: Table[Row], key: str) -> None:
+        self.transaction.delete(self._key(table, key))
+
+    def items(
+        self, table: Table[Row], prefix: str = "", *, start: str = "", reverse: bool = False
+    ) -> Iterator[tuple[str, Row]]:
+        """Rows whose keys begin with `prefix` and are not below `start`, in key order."""
+        wanted, lowest = self._key(table, prefix), self._key(table, max(prefix, start))
+        if len(wanted) >= 511:
+            return
+        skip = len(self._key(table, ""))
+        cursor = self.transaction.cursor()
+        if not reverse:
+            found = cursor.set_range(lowest)
+        else:
+            found = cursor.prev() if cursor.set_range(wanted + b"\xff") else cursor.last()
+        while found and (key := bytes(cursor.key())).startswith(wanted) and key >= lowest:
+            yield key[skip:].decode(), table.decode(key, bytes(cursor.value()))
+            found = cursor.prev() if reverse else cursor.next()
+
+    def values(self, table: Table[Row], prefix: str = "") -> list[Row]:
+        return [row for _, row in self.items(table, prefix)]
+
+    def clear(self) -> None:
+        """Delete every row of this scope."""
+        prefix = f"{self.scope}/".encode()
+        cursor = self.transaction.cursor()
+        cursor.set_range(prefix)
+        while bytes(cursor.key()).startswith(prefix):
+            cursor.delete()
+
+    def _key(self, table: Table[Row], key: str) -> bytes:
+        return f"{self.scope}/{table.name}/{key}".encode(errors="backslashreplace")
+
+
+class Catalogue:
+    def __init__(self, path: Path) -> None:
+        self.database = Database(path)
+
+    @contextmanager
+    def reading(self, scope: str = "") -> Iterator[Rows]:
+        """Keep it short: an open reader stops LMDB from reusing pages."""
+        with self.database.transaction(write=False) as transaction:
+            yield Rows(transaction, scope)
+
+    @contextmanager
+    def writing(self, scope: str = "") -> Iterator[Rows]:
+        """The store's one writer. It must not nest. Durable when the block ends."""
+        with self.database.transaction(write=True) as transaction:
+            yield Rows(transaction, scope)

@@ -1,0 +1,73 @@
+"""An LMDB file with checksummed values, since LMDB itself returns damaged ones in silence."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import lmdb
+from xxhash import xxh3_64_digest
+
+from cowfs_store.errors import Damaged, Error, NoSpace, StorageFailed
+
+_MAP_SIZE = 1 << 38  # Address space only: the file grows with its content.
+_CHECKSUM = 8
+_NEARLY_FULL = 1 << 20
+
+
+def protect(key: bytes, value: bytes) -> bytes:
+    return value + xxh3_64_digest(key + value)
+
+
+def verified(key: bytes, stored: bytes) -> bytes:
+    value = stored[:-_CHECKSUM]
+    if xxh3_64_digest(key + value) != stored[-_CHECKSUM:]:
+        raise Damaged("A database record fails its checksum.")
+    return value
+
+
+class Database:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.environment = lmdb.open(
+                os.fspath(path),
+                subdir=False,
+                map_size=_MAP_SIZE,
+                mode=0o600,
+                max_readers=1022,
+                readahead=False,
+                lib_version=0,
+            )
+            self.environment.reader_check()  # Killed readers would block the reuse of pages.
+        except lmdb.Error as error:
+            raise self.explain(error) from error
+
+    @contextmanager
+    def transaction(self, *, write: bool) -> Iterator[lmdb.Transaction]:
+        """A write is atomic, and durable when the block ends."""
+        try:
+            with self.environment.begin(write=write) as transaction:
+                yield transaction
+        except lmdb.Error as error:
+            raise self.explain(error) from error
+
+    def get(self, key: bytes) -> bytes | None:
+        try:
+            with self.environment.begin() as transaction:
+                stored = transaction.get(key)
+        except lmdb.Error as error:
+            raise self.explain(error) from error
+        return None if stored is None else verified(key, bytes(stored))
+
+    def explain(self, error: lmdb.Error) -> Error:
+        if isinstance(error, lmdb.CorruptedError | lmdb.InvalidError | lmdb.PageNotFoundError):
+            return Damaged(f"{self.path} is damaged: {error}.")
+        # LMDB reports a full disk as a plain I/O error.
+        space = os.statvfs(self.path.parent)
+        if isinstance(error, lmdb.DiskError) or space.f_bavail * space.f_frsize < _NEARLY_FULL:
+            return NoSpace()
+        return StorageFailed(f"Cannot use {self.path}: {error}.", hint="Run `cowfs doctor`.")
+
+    def close(self) -> None:
+        self.environment.close()

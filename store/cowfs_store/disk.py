@@ -1,0 +1,93 @@
+"""Every write and sync that cowfs makes to a file, LMDB's aside.
+
+Call these as `disk.sync(...)`: the power-loss and fault tests replace them in this module.
+"""
+
+import errno
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from cowfs_store.errors import NoSpace, StorageFailed
+
+Bytes = bytes | bytearray | memoryview
+
+
+def create(path: Path) -> int:
+    """Open a new, private file. Its name is durable only after `sync_folder`."""
+    return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+
+
+def write(fd: int, parts: Sequence[Bytes], size: int, offset: int) -> None:
+    """Write all `size` bytes of `parts` at `offset`."""
+    done = os.pwritev(fd, parts, offset)
+    while done < size:  # A short write hides its cause; the next one raises it.
+        done += os.pwrite(fd, b"".join(parts)[done:], offset + done)
+
+
+def read(fd: int, size: int, offset: int) -> bytes:
+    return os.pread(fd, size, offset)
+
+
+def truncate(fd: int, size: int) -> None:
+    os.ftruncate(fd, size)
+
+
+def sync(fd: int) -> None:
+    os.fdatasync(fd)
+
+
+def sync_folder(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def remove(path: Path) -> None:
+    path.unlink(missing_ok=True)
+
+
+def rename(source: Path, destination: Path) -> None:
+    os.rename(source, destination)
+
+
+def make_folder(path: Path) -> None:
+    """Create a private folder and any missing parents, durably."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(mode=0o700, exist_ok=True)
+        sync_folder(path.parent)
+
+
+def replace(path: Path, data: bytes) -> None:
+    """After a crash `path` holds its old content or `data`, whole."""
+    temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
+    fd = create(temporary)
+    try:
+        write(fd, (data,), len(data), 0)
+        sync(fd)
+        rename(temporary, path)
+    except OSError:
+        remove(temporary)
+        raise
+    finally:
+        os.close(fd)
+    sync_folder(path.parent)
+
+
+@contextmanager
+def explained(doing: str) -> Iterator[None]:
+    """Turn the disk's refusals into errors for the user."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise NoSpace(f"Cannot {doing}: the disk is full.") from error
+        place = f" ({os.fsdecode(error.filename)})" if isinstance(error.filename, str) else ""
+        raise StorageFailed(
+            f"Cannot {doing}: {error.strerror}{place}.",
+            hint="Check the disk and its permissions, then try again.",
+        ) from error

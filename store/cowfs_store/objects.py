@@ -1,0 +1,123 @@
+"""Immutable objects by BLAKE3 address: file chunks and tree nodes alike."""
+
+import fcntl
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from cowfs_store import disk, packs
+from cowfs_store.chunks import Digest, address
+from cowfs_store.disk import Bytes
+from cowfs_store.errors import Damaged, Error
+from cowfs_store.index import Index
+from cowfs_store.packs import Location, PackWriter
+
+
+class Missing(Damaged):
+    """No pack in this store holds the object."""
+
+    def __init__(self, digest: Digest) -> None:
+        super().__init__(f"Object {digest.hex()[:16]} is missing from the store.")
+        self.digest = digest
+
+
+class _Batch(threading.local):
+    """What this thread has written and not yet indexed."""
+
+    def __init__(self) -> None:
+        self.open = False
+        self.pack: PackWriter | None = None
+        self.pending: dict[Digest, Location] = {}
+
+
+class Objects:
+    def __init__(self, store: Path) -> None:
+        self.folder = store / "packs"
+        self.lock_path = store / "gc.lock"
+        self.index = Index(store / "index.mdb")
+        self._batch = _Batch()
+        self._idle_packs: list[PackWriter] = []
+
+    def get(self, digest: Digest) -> bytes:
+        """The object's verified bytes."""
+        return packs.decode_entry(digest, self.entry(digest))
+
+    def entry(self, digest: Digest) -> bytes:
+        """The object as its pack holds it, unverified."""
+        batch = self._batch
+        location = batch.pending.get(digest)
+        if location and batch.pack:
+            batch.pack.write_out()
+        tried = None
+        while (location := location or self.index.find(digest)) != tried and location:
+            try:
+                return packs.read_entry(self.folder, location)
+            except FileNotFoundError:  # gc may have moved it since the look-up.
+                tried, location = location, None
+        raise Missing(digest)
+
+    def has(self, digest: Digest) -> bool:
+        return digest in self._batch.pending or self.index.find(digest) is not None
+
+    def put(self, data: Bytes) -> Digest:
+        """Store `data` unless it is there already. Call inside `writing`."""
+        if len(data) > packs.MAX_OBJECT:
+            raise Error(f"An object of {len(data)} bytes is past the limit of {packs.MAX_OBJECT}.")
+        digest = address(data)
+        if not self.has(digest):
+            self.put_entry(digest, packs.encode_entry(digest, data))
+        return digest
+
+    def put_entry(self, digest: Digest, entry: bytes) -> None:
+        """Append an encoded entry, replacing any earlier copy in the index."""
+        batch = self._batch
+        assert batch.open, "objects are written inside Objects.writing()"
+        if batch.pack is None:
+            batch.pack = self._next_pack()
+        batch.pending[digest] = batch.pack.append(entry)
+        if batch.pack.size >= packs.FULL_PACK:
+            self.flush()
+
+    def flush(self) -> None:
+        """Make this thread's objects durable: the pack first, then the index that points to it."""
+        batch = self._batch
+        if batch.pack is not None:
+            batch.pack.sync()
+            self.index.add(batch.pending)
+            batch.pack.close()
+            if batch.pack.size < packs.FULL_PACK:
+                self._idle_packs.append(batch.pack)
+            batch.pack, batch.pending = None, {}
+
+    @contextmanager
+    def writing(self, *, exclusive: bool = False) -> Iterator[None]:
+        """Hold off gc, from the check for a duplicate until a catalogue row names the objects.
+
+        Blocks may nest. gc alone asks for `exclusive`.
+        """
+        batch = self._batch
+        if batch.open:
+            yield
+            return
+        with disk.explained("write to the store"):
+            lock = os.open(self.lock_path, os.O_RDWR | os.O_CREAT, 0o600)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+                batch.open = True
+                yield
+                self.flush()
+            finally:
+                if batch.pack is not None:  # After a failed write or sync it is never used again.
+                    batch.pack.close()
+                batch.open, batch.pack, batch.pending = False, None, {}
+                os.close(lock)
+
+    def _next_pack(self) -> PackWriter:
+        try:
+            while not (pack := self._idle_packs.pop()).path.exists():
+                pass  # gc has rewritten it.
+        except IndexError:
+            return PackWriter(self.folder)
+        return pack

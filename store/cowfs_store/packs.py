@@ -1,0 +1,138 @@
+"""Append-only files of compressed objects. Each entry describes itself, so packs alone
+can rebuild the index."""
+
+import os
+import struct
+import threading
+from pathlib import Path
+from typing import NamedTuple
+
+import zstandard
+from xxhash import xxh3_64_intdigest
+
+from cowfs_store import disk
+from cowfs_store.chunks import Digest, address
+from cowfs_store.disk import Bytes
+from cowfs_store.errors import Damaged
+
+MAGIC = b"cowpack1"
+FULL_PACK = 64 << 20
+MAX_OBJECT = 32 << 20
+RAW, ZSTD = 0, 1
+
+_FIELDS = struct.Struct("<32sBII")  # digest, codec, stored size, plain size
+_CHECK = struct.Struct("<I")
+HEADER_SIZE = _FIELDS.size + _CHECK.size
+_BUFFER = 1 << 20
+
+
+class Location(NamedTuple):
+    """Where an entry lies, header included."""
+
+    pack: int
+    offset: int
+    size: int
+
+
+class Header(NamedTuple):
+    digest: Digest
+    codec: int
+    stored_size: int
+    plain_size: int
+
+
+class _Codecs(threading.local):
+    def __init__(self) -> None:
+        self.compress = zstandard.ZstdCompressor(level=1).compress
+        self.decompress = zstandard.ZstdDecompressor().decompress
+
+
+_codecs = _Codecs()
+
+
+def pack_path(folder: Path, pack: int) -> Path:
+    return folder / f"{pack:016x}.pack"
+
+
+def encode_entry(digest: Digest, data: Bytes) -> bytes:
+    codec = ZSTD
+    stored: Bytes = _codecs.compress(data)
+    if len(stored) >= len(data):
+        codec, stored = RAW, data
+    fields = _FIELDS.pack(digest, codec, len(stored), len(data))
+    return b"".join((fields, _CHECK.pack(xxh3_64_intdigest(fields) & 0xFFFFFFFF), stored))
+
+
+def decode_header(entry: bytes) -> Header:
+    fields = entry[: _FIELDS.size]
+    if entry[_FIELDS.size : HEADER_SIZE] != _CHECK.pack(xxh3_64_intdigest(fields) & 0xFFFFFFFF):
+        raise Damaged("A pack entry's header is damaged.")
+    header = Header(*_FIELDS.unpack(fields))
+    if not header.stored_size <= header.plain_size <= MAX_OBJECT:
+        raise Damaged("A pack entry is larger than any that cowfs writes.")
+    return header
+
+
+def decode_entry(digest: Digest, entry: bytes) -> bytes:
+    """The object's bytes, proven to be those that `digest` names."""
+    header = decode_header(entry)
+    data = entry[HEADER_SIZE:]
+    try:
+        # zstd trusts the size that a frame declares, so compare it first.
+        if header.codec == ZSTD and zstandard.frame_content_size(data) == header.plain_size:
+            data = _codecs.decompress(data)
+    except zstandard.ZstdError as error:
+        raise Damaged(f"Object {digest.hex()[:16]} is damaged.") from error
+    if address(data) != digest:
+        raise Damaged(f"Object {digest.hex()[:16]} is damaged.")
+    return data
+
+
+def read_entry(folder: Path, location: Location) -> bytes:
+    # No descriptor is kept, or a live mount would hold on to the space that gc frees.
+    fd = os.open(f"{folder}/{location.pack:016x}.pack", os.O_RDONLY)
+    try:
+        return disk.read(fd, location.size, location.offset)
+    finally:
+        os.close(fd)
+
+
+class PackWriter:
+    """Appends to one new pack. Only the process that created a pack ever appends to it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.pack = int.from_bytes(os.urandom(8))
+        self.path = pack_path(folder, self.pack)
+        self.size = len(MAGIC)
+        self._fd: int | None = disk.create(self.path)
+        self._buffer = bytearray(MAGIC)
+        self._named = False
+
+    def append(self, entry: bytes) -> Location:
+        location = Location(self.pack, self.size, len(entry))
+        self._buffer += entry
+        self.size += len(entry)
+        if len(self._buffer) >= _BUFFER:
+            self.write_out()
+        return location
+
+    def write_out(self) -> int:
+        """Make the appended entries readable. Returns the descriptor."""
+        if self._fd is None:
+            self._fd = os.open(self.path, os.O_RDWR)
+        if size := len(self._buffer):
+            disk.write(self._fd, (self._buffer,), size, self.size - size)
+            self._buffer = bytearray()
+        return self._fd
+
+    def sync(self) -> None:
+        disk.sync(self.write_out())
+        if not self._named:
+            disk.sync_folder(self.path.parent)
+            self._named = True
+
+    def close(self) -> None:
+        """Let go of the descriptor; a later append opens the pack again."""
+        if self._fd is not None:
+            os.close(self._fd)
+            self._fd = None

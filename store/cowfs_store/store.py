@@ -1,0 +1,111 @@
+"""One folder that holds the objects and the catalogue of any number of workspaces."""
+
+import fcntl
+import os
+import re
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from cowfs_store import disk
+from cowfs_store.btree import Forest
+from cowfs_store.catalogue import Catalogue, Rows
+from cowfs_store.errors import Damaged, Error, NewerFormat
+from cowfs_store.objects import Objects
+
+FORMAT = 1
+_MADE_BEFORE_THE_FORMAT_FILE = re.compile(
+    r"packs|(index|catalogue)\.mdb(-lock)?|\.format\..*\.tmp|config\.toml|lost\+found"
+)
+
+# LMDB allows one handle to a file in a process, and none across a fork.
+_open_stores: "weakref.WeakValueDictionary[Path, Store]" = weakref.WeakValueDictionary()
+_opening = threading.Lock()
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        """Use `Store.open`."""
+        self.path = path
+        self.objects = Objects(path)
+        self.forest = Forest(self.objects)
+        self.catalogue = Catalogue(path / "catalogue.mdb")
+        self._identity = _identity(path)
+
+    @staticmethod
+    def exists(path: Path) -> bool:
+        return (path / "format").exists()
+
+    @classmethod
+    def open(cls, path: Path) -> "Store":
+        """This process's handle to the store at `path`, which is created if need be."""
+        path = path.resolve()
+        with _opening, disk.explained(f"open the store {path}"):
+            if store := _open_stores.get(path):
+                if cls.exists(path) and store._identity == _identity(path):
+                    return store
+                store.close()
+            if not cls.exists(path):
+                _create(path)
+            _check_format(path)
+            store = _open_stores[path] = cls(path)
+            return store
+
+    @contextmanager
+    def publishing(self, scope: str) -> Iterator[Rows]:
+        """Write rows that name new objects. Enter `objects.writing()` before making those."""
+        with self.objects.writing():
+            # Objects first: an orphan wastes space, a dangling row loses work.
+            self.objects.flush()
+            with self.catalogue.writing(scope) as rows:
+                yield rows
+
+    def close(self) -> None:
+        _open_stores.pop(self.path, None)
+        self.objects.index.database.close()
+        self.catalogue.database.close()
+
+
+def _identity(path: Path) -> tuple[int, int, int]:
+    catalogue = os.stat(path / "catalogue.mdb")
+    return os.getpid(), catalogue.st_dev, catalogue.st_ino
+
+
+def _create(path: Path) -> None:
+    disk.make_folder(path)
+    folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        if Store.exists(path):
+            return
+        if not all(map(_MADE_BEFORE_THE_FORMAT_FILE.fullmatch, os.listdir(path))):
+            raise Error(
+                f"{path} holds other files and is not a cowfs store.",
+                hint="Name an empty or new folder with --store or COWFS_HOME.",
+            )
+        os.fchmod(folder, 0o700)
+        disk.make_folder(path / "packs")
+        store = Store(path)
+        for database in store.objects.index.database, store.catalogue.database:
+            database.environment.sync(True)
+        store.close()
+        disk.sync_folder(path)
+        disk.replace(path / "format", f"cowfs store {FORMAT}\n".encode())
+    finally:
+        os.close(folder)
+
+
+def _check_format(path: Path) -> None:
+    found = re.match(rb"cowfs store (\d{1,9})\b", (path / "format").read_bytes())
+    if not found:
+        raise Damaged(
+            f"{path / 'format'} does not name a format.",
+            hint=f"If this version wrote the store, put the line `cowfs store {FORMAT}` there.",
+        )
+    if int(found[1]) > FORMAT:
+        raise NewerFormat(
+            f"The store {path} has format {int(found[1])}; this cowfs reads up to {FORMAT}.",
+            hint="Upgrade cowfs. The store has not been touched.",
+        )
