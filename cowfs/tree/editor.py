@@ -21,7 +21,8 @@ _INODES_IN_MEMORY = 30_000
 def empty_tree(forest: Forest) -> SealedTree:
     root = Inode(ROOT, S_IFDIR | 0o755, os.getuid(), os.getgid(), 0, 0, 0)
     update = (sealed.inode_key(ROOT), sealed.encode_inode(root))
-    return SealedTree(forest, forest.update(forest.empty(), [update]))
+    with forest.objects.writing():
+        return SealedTree(forest, forest.update(forest.empty(), [update]))
 
 
 class Editor:

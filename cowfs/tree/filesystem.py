@@ -41,6 +41,7 @@ class Filesystem:
         self.reader = Reader(tree.forest.objects)
         self.changes = 0
         """How many records have changed the tree."""
+        self.read_only = False
         self._orphans = self.nodes.orphans.inodes
 
     # Reading
@@ -262,6 +263,8 @@ class Filesystem:
     # The one way in which anything changes
 
     def _commit(self, record: records.Change, data: Bytes = b"") -> None:
+        if self.read_only:
+            raise refusal(errno.EROFS)
         log = self.log
         position = log.position
         payload = log.append(record, data)
@@ -277,6 +280,8 @@ class Filesystem:
             self._commit(record, data)
         elif node in self.nodes.stale:
             raise refusal(errno.ESTALE)
+        elif self.read_only:
+            raise refusal(errno.EROFS)
         else:
             payload = self.log.append(records.Scratch(), data) if data else None
             self.nodes.orphans.apply(record, payload)

@@ -120,6 +120,14 @@ class SealedTree:
     def next_inode(self) -> int:
         return split_key(self.forest.last_key(self.root))[0] + 1
 
+    def totals(self) -> tuple[int, int]:
+        """How many inodes are not folders, and their size. It reads the whole tree."""
+        files = size = 0
+        for key, value in self.forest.items(self.root, b"", b"\xff"):
+            if key[8] == INODE and not (inode := decode_inode(value)).is_folder:
+                files, size = files + 1, size + inode.size
+        return files, size
+
     def at(self, path: bytes) -> Inode | None:
         """The inode at a path relative to the root. Symlinks are not followed."""
         ino = ROOT

@@ -3,7 +3,7 @@
 import fcntl
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -37,6 +37,8 @@ class Objects:
         self.folder = store / "packs"
         self.lock_path = store / "gc.lock"
         self.index = Index(store / "index.mdb")
+        self.elsewhere: Callable[[Digest], bytes | None] | None = None
+        """Gives the entry of an object that no local pack holds, as for a lazy clone."""
         self._batch = _Batch()
         self._idle_packs: list[PackWriter] = []
 
@@ -56,6 +58,8 @@ class Objects:
                 return packs.read_entry(self.folder, location)
             except FileNotFoundError:  # gc may have moved it since the look-up.
                 tried, location = location, None
+        if self.elsewhere and (entry := self.elsewhere(digest)):
+            return entry
         raise Missing(digest)
 
     def has(self, digest: Digest) -> bool:

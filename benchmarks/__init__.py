@@ -1,0 +1,1 @@
+"""`python -m benchmarks [NAME...]`. Each module with a `run(bench)` is one benchmark."""

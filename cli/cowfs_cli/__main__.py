@@ -1,0 +1,3 @@
+from cowfs_cli.entry import main
+
+main()

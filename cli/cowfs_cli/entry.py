@@ -1,0 +1,7 @@
+"""Where the `cowfs` command starts."""
+
+
+def main() -> None:
+    from cowfs_cli.main import run
+
+    run()

@@ -1,0 +1,75 @@
+"""The command group: global options, finding commands, and turning errors into exit codes."""
+
+import importlib
+import os
+import pkgutil
+import sys
+from pathlib import Path
+
+import click
+
+import cowfs
+from cowfs_cli import commands, output
+from cowfs_cli.context import Context
+
+_EPILOG = """\b
+Examples:
+  cowfs run -- npm install      checkpoint around a command
+  cowfs log                     see what happened
+  cowfs rollback @~1            take the last step back
+
+A REF is a checkpoint's id (or its start) or name, a branch, @ (the current checkpoint), @saved,
+@verified or @{10m}. REF~N is its Nth ancestor.
+
+Exit codes: 0 done, 1 failed, 2 usage, 3 refused as unsafe, 4 conflict.
+"""
+
+
+class Commands(click.Group):
+    """Each module of `commands` is the command of that name, and is loaded when called."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(found.name.rstrip("_") for found in pkgutil.iter_modules(commands.__path__))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        for found in pkgutil.iter_modules(commands.__path__):
+            if found.name.rstrip("_") == cmd_name:
+                module = importlib.import_module(f"{commands.__name__}.{found.name}")
+                command: click.Command = getattr(module, found.name)
+                command.name = cmd_name
+                return command
+        return None
+
+
+@click.group(
+    "cowfs",
+    cls=Commands,
+    epilog=_EPILOG,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.option("-C", "folder", metavar="DIR", type=click.Path(), help="Act as if started in DIR.")
+@click.option(
+    "--store", metavar="PATH", type=click.Path(), help="The store [default: $COWFS_HOME]."
+)
+@click.version_option(cowfs.__version__, prog_name="cowfs")
+@click.pass_context
+def cli(ctx: click.Context, folder: str | None, store: str | None) -> None:
+    """Checkpoint, roll back, fork and merge a whole workspace, ignored files included."""
+    context = ctx.ensure_object(Context)
+    context.folder = Path(folder) if folder else context.folder
+    context.store = os.path.abspath(os.path.expanduser(store)) if store else None
+
+
+def run() -> None:
+    context = Context()
+    output.show_warnings()
+    try:
+        cli(obj=context, prog_name="cowfs")
+    except cowfs.Error as error:
+        context.fail(error)
+    except OSError as error:
+        place = f": {cowfs.printable(error.filename)}" if isinstance(error.filename, str) else ""
+        context.fail(cowfs.Error(f"{error.strerror}{place}.", "Check that, or run `cowfs doctor`."))
+    finally:
+        output.end_progress()
+        sys.stderr.flush()

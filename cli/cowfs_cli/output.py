@@ -1,0 +1,138 @@
+"""Printing: JSON, coloured lines, tables and progress. Users' text is never read as markup."""
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+import msgspec
+
+from cowfs.text import printable
+
+if TYPE_CHECKING:
+    from rich.status import Status
+
+SHORT_ID = 8
+Piece = str | tuple[str, str]
+"""Text, or text and its style: a colour, "bold" or "dim"."""
+
+_spinner: "Status | None" = None
+
+
+def plain_data(value: Any) -> Any:
+    """`value` as what JSON can hold. A name's stray bytes stay as `os.fsdecode` gives them."""
+    if isinstance(value, msgspec.Struct):
+        value = msgspec.structs.asdict(value)
+    if isinstance(value, dict):
+        return {key: plain_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain_data(item) for item in value]
+    if isinstance(value, Path | bytes | str):
+        return os.fsdecode(value)
+    return msgspec.to_builtins(value)
+
+
+def emit(data: object) -> None:
+    print(json.dumps(plain_data(data)), flush=True)
+
+
+def say(*pieces: Piece, err: bool = False) -> None:
+    end_progress()
+    click.echo("".join(map(_styled, pieces)), err=err)
+
+
+def complain(kind: str, text: str, colour: str) -> None:
+    end_progress()
+    click.echo(_styled((f"{kind}: ", colour)) + printable(text, keep="\n"), err=True)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[Piece | list[Piece]]]) -> None:
+    """The last column takes the width that is left. Off a terminal nothing is cut."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    def cell(content: Piece | list[Piece]) -> Text:
+        pieces = content if isinstance(content, list) else [content]
+        pairs = [(piece, "") if isinstance(piece, str) else piece for piece in pieces]
+        return Text.assemble(*((printable(text), style) for text, style in pairs))
+
+    end_progress()
+    console = Console(highlight=False, width=None if sys.stdout.isatty() else 1_000_000)
+    grid = Table(box=None, pad_edge=False, header_style="bold", show_header=any(headings))
+    for heading in headings[:-1]:
+        grid.add_column(heading, no_wrap=True)
+    grid.add_column(headings[-1], overflow="fold")
+    for row in rows:
+        grid.add_row(*map(cell, row))
+    with console.capture() as captured:
+        console.print(grid)
+    click.echo("\n".join(line.rstrip(" ") for line in captured.get().splitlines()))
+
+
+def size(count: float) -> str:
+    for unit in "B", "KiB", "MiB", "GiB":
+        if count < 1024:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"
+
+
+def ago(moment: datetime) -> str:
+    seconds = (datetime.now(UTC) - moment).total_seconds()
+    if seconds >= 86400:
+        return f"{moment.astimezone():%Y-%m-%d %H:%M}"
+    unit, length = ("h", 3600) if seconds >= 3600 else ("m", 60) if seconds >= 60 else ("s", 1)
+    return f"{max(seconds, 0) // length:.0f}{unit} ago"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def progress() -> Callable[[str, int, int], None] | None:
+    return _show_progress if sys.stderr.isatty() else None
+
+
+def end_progress() -> None:
+    global _spinner
+    if _spinner:
+        _spinner.stop()
+        _spinner = None
+
+
+def show_warnings() -> None:
+    """The library reports what the user must know, such as a stray file saved, as warnings."""
+
+    class Warnings(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            complain("warning", record.getMessage(), "yellow")
+
+    logging.getLogger("cowfs").addHandler(Warnings(logging.WARNING))
+
+
+def _show_progress(doing: str, items: int, done: int) -> None:
+    from rich.console import Console
+    from rich.text import Text
+
+    global _spinner
+    text = Text(f"{doing}: {counted(items, 'item')}, {size(done)}")
+    if _spinner is None:
+        _spinner = Console(stderr=True).status(text)
+        _spinner.start()
+    _spinner.update(text)
+
+
+def _styled(piece: Piece) -> str:
+    text, style = (piece, "") if isinstance(piece, str) else piece
+    text = printable(text, keep="\t")
+    if not style or os.environ.get("NO_COLOR"):
+        return text
+    if style in ("bold", "dim"):
+        return click.style(text, bold=style == "bold" or None, dim=style == "dim" or None)
+    return click.style(text, fg=style)

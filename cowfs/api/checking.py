@@ -1,0 +1,9 @@
+"""Checking."""
+
+from cowfs.api.session import Session
+
+__all__: list[str] = []
+
+
+class Checking(Session):
+    pass

@@ -1,0 +1,43 @@
+"""Reading and changing settings."""
+
+from contextlib import suppress
+from pathlib import Path
+from types import NoneType
+from typing import Any
+
+from cowfs import settings
+from cowfs.api import places
+from cowfs.api.places import PathLike
+from cowfs.errors import DeadMount
+from cowfs.mount import channel, table
+from cowfs.mount.owner import Remote
+from cowfs.mount.service import SOCKET, Reload
+from cowfs_store.store import Store
+
+
+class Config:
+    """The settings of a whole store or, as `Workspace.config`, one workspace's overrides."""
+
+    def __init__(self, store: PathLike | None = None, workspace: str | None = None) -> None:
+        self._store, self._workspace = places.store_path(store), workspace
+
+    @property
+    def file(self) -> Path:
+        return settings.file_of(self._store, self._workspace)
+
+    def all(self) -> dict[str, Any]:
+        return settings.everything(self._store, self._workspace)
+
+    def get(self, key: str) -> Any:
+        return settings.get(self._store, self._workspace, key)
+
+    def set(self, key: str, value: Any) -> None:
+        """Running mounts take it up at once. None brings back the default."""
+        Store.open(self._store)
+        settings.put(self._store, self._workspace, key, value)
+        for mount in table.mounts():
+            if mount.source and mount.source.store == self._store:
+                found = channel.connect(self._store / "branches" / mount.source.branch / SOCKET)
+                with suppress(DeadMount):
+                    if found and self._workspace in (None, mount.source.workspace):
+                        Remote(found).ask(Reload(), NoneType)

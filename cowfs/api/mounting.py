@@ -1,0 +1,213 @@
+"""Mounting and unmounting."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from types import NoneType
+from typing import Self
+
+from msgspec import structs
+
+from cowfs import rows as tables
+from cowfs.api import creation, places
+from cowfs.api.places import PathLike
+from cowfs.api.session import Session
+from cowfs.errors import Busy, DeadMount, Refused
+from cowfs.fuse import device
+from cowfs.mount import launch, processes, table
+from cowfs.mount.folder import Folder
+from cowfs.mount.options import Options
+from cowfs.mount.owner import Remote, report
+from cowfs.mount.plain import Progress
+from cowfs.mount.service import Inspect, State, Stay, TakeCheckpoint, Unmount
+from cowfs.rows import MAIN, Checkpoint, Label
+from cowfs.text import quoted
+from cowfs.tree.branch import LiveBranch
+
+logger = logging.getLogger("cowfs")
+THROWAWAY_FILESYSTEMS = ("tmpfs", "ramfs", "overlay")
+
+
+class Mounting(Session):
+    @classmethod
+    def init(
+        cls, path: PathLike, *, store: PathLike | None = None, progress: Progress | None = None
+    ) -> Self:
+        """Open the workspace at or above `path`, or import the folder as a new one. No mount."""
+        folder, home = places.resolved(path), places.store_path(store)
+        place = places.find(folder, store)
+        if place and (folder == place.top or table.holding(folder) or folder.is_dir()):
+            return cls(place, progress)
+        creation.check_new(folder, home)
+        if (kind := table.filesystem_type(home)) in THROWAWAY_FILESYSTEMS:
+            logger.warning(
+                "The store %s is on %s, and will not outlive a reboot or its container. "
+                "Put it on a real disk with --store or COWFS_HOME.",
+                *(quoted(home), kind),
+            )
+        return cls(creation.create(folder, home, progress), progress)
+
+    @classmethod
+    def mount(
+        cls,
+        path: PathLike,
+        *,
+        store: PathLike | None = None,
+        allow_other: bool = False,
+        foreground: bool = False,
+        announce: bool = False,
+        progress: Progress | None = None,
+    ) -> Self:
+        """Import the folder if it is new, and mount over it. A dead mount is recovered.
+
+        If this process is inside the folder, it enters the mount. With `foreground` it becomes
+        the mount process and the call never returns; `announce` then prints JSON when ready.
+        """
+        folder = places.resolved(path)
+        if not places.find(folder, store):
+            creation.check_new(folder, places.store_path(store))
+        device.require()
+        workspace = cls.init(folder, store=store, progress=progress)
+        wanted = structs.replace(
+            workspace._options(), allow_other=allow_other, foreground=foreground, announce=announce
+        )
+        with _stepping_out(workspace.path):
+            workspace._mount(wanted)
+        return workspace
+
+    def unmount(self) -> None:
+        """An in-place mount becomes a plain, current folder again. A dead one does too."""
+        with _stepping_out(self.path), self._access.mount_or_lock() as found:
+            if isinstance(found, Remote):
+                report(found.ask(Unmount(os.getpid()), list[str]))
+                return
+            self._clear_dead_mounts()
+            with self._rows() as rows:
+                hidden = tables.get_workspace(rows).phase == "hidden"
+            if self.branch == MAIN and hidden:
+                self._folder.mkdir(parents=True, exist_ok=True)
+                branch = LiveBranch(self._store, self.id, MAIN)
+                with closing(branch), Folder(self._store, self.id, self.progress) as folder:
+                    try:
+                        branch.autosave("unmount")
+                        folder.reveal(branch)
+                    finally:
+                        report(folder.notices)
+            else:
+                with self._access.local(self.progress, scan=True):
+                    pass  # Opening it finishes whatever a crash left half done.
+
+    def _options(self) -> Options:
+        return Options(
+            store=bytes(self.store),
+            workspace=self.id,
+            branch=self.branch,
+            folder=bytes(self.path),
+            in_place=self.branch == MAIN,
+        )
+
+    def _mount(self, options: Options) -> None:
+        with self._access.mount_or_lock() as found:
+            if isinstance(found, Remote):
+                if options.foreground:
+                    raise Refused(f"{quoted(self.path)} is already mounted.", "Unmount it first.")
+                if not options.temporary:
+                    found.ask(Stay(), NoneType)
+                return
+            assert found is not None
+            device.require()
+            self._clear_dead_mounts()
+            if options.in_place:
+                self._prepare_folder(options)
+            options = structs.replace(options, lock=found)
+            if options.foreground:
+                launch.become(options)
+            launch.launch(options, self._access.home)
+
+    def _prepare_folder(self, options: Options) -> None:
+        places.refuse_overlap(self._folder, self.store)
+        with self._rows() as rows:
+            hidden = tables.get_workspace(rows).phase == "hidden"
+        if hidden:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with Folder(self._store, self.id, self.progress) as folder:
+                folder.save_strays()
+                report(folder.notices)
+        else:
+            with self._access.local(self.progress, scan=True) as owner:
+                label = Label(kind="baseline", message="edits made while unmounted")
+                owner.ask(TakeCheckpoint(label, only_if_changed=True), Checkpoint)
+        if Path(sys.prefix).is_relative_to(self._folder):
+            logger.warning(
+                "cowfs is installed inside the workspace, so deleting its files would delete the "
+                "command that brings them back. Install it outside, as with pipx."
+            )
+        if not options.temporary and (inside := processes.working_in(self._folder) - {os.getpid()}):
+            logger.warning(
+                "Already in the folder, and so beneath the mount: %s. "
+                "In a shell, run `cd .`; restart anything else.",
+                processes.listed(inside),
+            )
+
+    def _clear_dead_mounts(self) -> None:
+        for mount in reversed(table.of_branch(self._access.id)):
+            device.unmount(mount.path, dead=True)
+
+    @contextmanager
+    def _mounted_for_now(self) -> Iterator[None]:
+        """Keep the branch mounted during the block, and leave it as it was found."""
+        with self._rows() as rows:
+            was_hidden = self.branch == MAIN and tables.get_workspace(rows).phase == "hidden"
+        while (hold := self._hold_mount()) is None:
+            self._mount(structs.replace(self._options(), temporary=not was_hidden))
+        try:
+            yield
+        finally:
+            os.close(hold)
+            self._release_temporary_mount()
+
+    def _hold_mount(self) -> int | None:
+        """A descriptor that keeps the mount busy, so that no other `run` takes it away."""
+        if self.mounted:
+            hold = os.open(self.path, os.O_PATH)
+            if os.fstat(hold).st_dev in [
+                found.device for found in table.of_branch(self._access.id)
+            ]:
+                return hold
+            os.close(hold)
+            if self.mounted:
+                raise Busy(
+                    f"Branch {self.branch!r} is mounted, but not at {quoted(self.path)} as this "
+                    "process sees it.",
+                    hint="See `cowfs status`.",
+                )
+        return None
+
+    def _release_temporary_mount(self) -> None:
+        with suppress(DeadMount), self._access.mount_or_lock(wait=False) as found:
+            if isinstance(found, Remote) and found.ask(Inspect(), State).temporary:
+                try:
+                    report(found.ask(Unmount(os.getpid()), list[str]))
+                except Busy as busy:
+                    logger.warning("%s It stays mounted; `cowfs unmount` ends that.", busy)
+
+
+@contextmanager
+def _stepping_out(folder: Path) -> Iterator[None]:
+    """Leave `folder` during the block, then go to whatever is at the same path."""
+    try:
+        here = Path.cwd()
+    except OSError:
+        here = Path("/")
+    if not here.is_relative_to(folder):
+        yield
+        return
+    os.chdir("/")
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.chdir(here)

@@ -1,0 +1,134 @@
+"""Find the store and the workspace that a folder belongs to, and keep the two apart."""
+
+import errno
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from cowfs import rows as tables
+from cowfs.errors import NotAWorkspace, Refused
+from cowfs.mount import table
+from cowfs.rows import WorkspaceRow
+from cowfs.text import quoted
+from cowfs_store.store import Store
+
+PathLike = str | os.PathLike[str]
+
+
+class Place(NamedTuple):
+    store: Store
+    workspace: WorkspaceRow
+    branch: str
+    top: Path
+    """The workspace's top folder, as seen from the path that was given."""
+
+
+def resolved(path: PathLike) -> Path:
+    try:
+        return Path(os.path.realpath(path))
+    except FileNotFoundError:
+        raise NotAWorkspace(
+            "The current folder has been deleted.",
+            hint="Change to another, or name the workspace with -C.",
+        ) from None
+
+
+def store_path(store: PathLike | None = None) -> Path:
+    """The store that is meant: the one given, `$COWFS_HOME`, or `$XDG_DATA_HOME/cowfs`."""
+    data = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
+    return resolved(os.path.expanduser(store or os.environ.get("COWFS_HOME") or f"{data}/cowfs"))
+
+
+def workspace_rows(store: Store) -> list[WorkspaceRow]:
+    with store.catalogue.reading() as rows:
+        return rows.values(tables.WORKSPACE)
+
+
+def find(path: PathLike, store: PathLike | None) -> Place | None:
+    """The workspace at or above `path`. A mount knows its own store."""
+    path, home = resolved(path), store_path(store)
+    if (mount := table.holding(path)) and mount.source:
+        if store and home != mount.source.store:
+            raise Refused(
+                f"{quoted(mount.path)} is mounted from the store {quoted(mount.source.store)}.",
+                hint="Leave out --store, or name that store.",
+            )
+        if Store.exists(mount.source.store):
+            opened = Store.open(mount.source.store)
+            with opened.catalogue.reading(mount.source.workspace) as rows:
+                for branch in rows.values(tables.BRANCH):
+                    if branch.id == mount.source.branch:
+                        return Place(opened, tables.get_workspace(rows), branch.name, mount.path)
+        raise NotAWorkspace(
+            f"{quoted(mount.path)} is mounted from a store or branch that is gone.",
+            hint="Detach it with `fusermount3 -uz`.",
+        )
+    if not Store.exists(home):
+        return None
+    opened = Store.open(home)
+    above = [row for row in workspace_rows(opened) if path.is_relative_to(row.folder)]
+    nearest = max(above, key=lambda row: len(row.path), default=None)
+    return Place(opened, nearest, tables.MAIN, nearest.folder) if nearest else None
+
+
+def require(path: PathLike, store: PathLike | None) -> Place:
+    if place := find(path, store):
+        return place
+    raise NotAWorkspace(
+        f"{quoted(resolved(path))} is not in a workspace of the store {quoted(store_path(store))}.",
+        hint="Start one with `cowfs mount` or `cowfs run -- CMD`, or name its store with --store.",
+    )
+
+
+def refuse_beneath(path: PathLike) -> None:
+    """A shell that entered the folder before the mount still writes to what is beneath."""
+    if os.path.isabs(path) or not (mount := table.holding(here := resolved("."))):
+        return
+    try:
+        beneath = os.stat(".").st_dev != mount.device
+    except OSError as error:  # An earlier mount of this folder, now dead.
+        beneath = error.errno == errno.ENOTCONN and _answers(mount.path)
+    if beneath and resolved(path).is_relative_to(mount.path):
+        raise Refused(
+            f"This shell is beneath the mount at {quoted(mount.path)}, where nothing is saved.",
+            hint=f"Run `cd {'.' if here == mount.path else quoted(mount.path)}`, then try again.",
+        )
+
+
+def _answers(mount: Path) -> bool:
+    try:
+        os.statvfs(mount)
+    except OSError:
+        return False
+    return True
+
+
+def refuse_overlap(folder: Path, store: Path) -> None:
+    """A store inside what it saves would be lost with it, and would save itself for ever."""
+    if is_inside(store, folder):
+        raise Refused(
+            f"The store {quoted(store)} is inside the workspace {quoted(folder)}.",
+            hint="Choose a store outside it, with --store or COWFS_HOME.",
+        )
+    if is_inside(folder, store):
+        raise Refused(
+            f"The workspace {quoted(folder)} is inside the store {quoted(store)}.",
+            hint="Move it, or choose another store with --store or COWFS_HOME.",
+        )
+    if mount := table.holding(store):
+        raise Refused(
+            f"The store {quoted(store)} is inside the cowfs mount {quoted(mount.path)}.",
+            hint="Choose a store outside it, with --store or COWFS_HOME.",
+        )
+
+
+def is_inside(path: Path, folder: Path) -> bool:
+    """For resolved paths. Comparing inodes also sees through bind mounts."""
+    if path.is_relative_to(folder):
+        return True
+    for ancestor in (path, *path.parents):
+        with suppress(OSError):
+            if os.path.samefile(ancestor, folder):
+                return True
+    return False

@@ -1,0 +1,94 @@
+"""Reading history: differences, and the files of a checkpoint."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from stat import S_IFLNK, S_IFREG
+
+from msgspec import Struct
+
+from cowfs.api.places import PathLike
+from cowfs.api.session import Ref, Session
+from cowfs.errors import Damaged, Invalid, NotFound, StorageFailed
+from cowfs.history import refs
+from cowfs.history.changes import Change, Counts, changes
+from cowfs.history.diff import KIND_NAMES
+from cowfs.rows import Checkpoint
+from cowfs.text import quoted
+from cowfs.tree.editor import empty_tree
+from cowfs.tree.sealed import SealedTree
+from cowfs_store.catalogue import Table
+
+COUNTS = Table("counts", Counts)
+"""A cache, by the two roots compared."""
+_WORTH_CACHING = 200
+
+
+class Shown(Struct, frozen=True):
+    checkpoint: Checkpoint
+    changes: list[Change]
+    """Against its first parent."""
+
+
+class Reading(Session):
+    def counts(self, checkpoint: Checkpoint) -> Counts:
+        """How many paths a checkpoint added, modified and removed."""
+        checkpoint = checkpoint if checkpoint.root else self._resolve(checkpoint)
+        parent = self._parent_tree(checkpoint)
+        key = parent.root.hex() + checkpoint.root
+        with self._rows() as rows:
+            if cached := rows.get(COUNTS, key):
+                return cached
+        found = changes(parent, self._tree(checkpoint))
+        if len(found) >= _WORTH_CACHING:
+            with suppress(StorageFailed), self._store.catalogue.writing(self.id) as rows:
+                rows.put(COUNTS, key, Counts.of(found))
+        return Counts.of(found)
+
+    def show(self, ref: Ref = "@", *, patch: bool = False) -> Shown:
+        checkpoint = self.resolve(ref)
+        found = changes(self._parent_tree(checkpoint), self._tree(checkpoint), patch=patch)
+        return Shown(checkpoint, found)
+
+    def diff(
+        self,
+        old: Ref = "@",
+        new: Ref | None = None,
+        *,
+        paths: Sequence[PathLike] = (),
+        patch: bool = False,
+    ) -> list[Change]:
+        """What changed from `old` to `new`, or to now. A change of times alone is left out."""
+        with self._owner():
+            before = self._tree(self._resolve(old))
+            after = self._tree(self._seal(everything=True) if new is None else self._resolve(new))
+        return changes(before, after, [self._relative(path) for path in paths], patch=patch)
+
+    def cat(self, ref: Ref, path: PathLike) -> bytes:
+        """A file's content in a checkpoint, or a symlink's target."""
+        return b"".join(self.stream(ref, path))
+
+    def stream(self, ref: Ref, path: PathLike) -> Iterator[bytes]:
+        """As `cat`, piece by piece."""
+        checkpoint, name = self.resolve(ref), self._relative(path)
+        tree = self._tree(checkpoint)
+        inode = tree.at(name)
+        if inode is None:
+            raise NotFound(
+                f"Checkpoint {checkpoint.id} has no {quoted(name)}.",
+                hint="`cowfs log PATH` shows the checkpoints that changed it.",
+            )
+        if inode.kind not in (S_IFREG, S_IFLNK):
+            raise Invalid(f"{quoted(name)} is a {KIND_NAMES[inode.kind]}.", hint="Name a file.")
+        try:
+            yield from [inode.target] if inode.target else tree.blocks(inode)
+        except Damaged as error:
+            raise Damaged(f"Cannot read {quoted(name)}. {error}") from error
+
+    def _parent_tree(self, checkpoint: Checkpoint) -> SealedTree:
+        """The tree of the nearest ancestor that gc has kept."""
+        with self._rows() as rows:
+            for ancestor in islice(refs.lineage(rows, checkpoint.id), 1, None):
+                if not ancestor.dropped:
+                    return self._tree(ancestor)
+        return empty_tree(self._store.forest)

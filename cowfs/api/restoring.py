@@ -1,0 +1,116 @@
+"""Going back: rollback and restore."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Self
+
+from msgspec import Struct
+
+from cowfs import rows as tables
+from cowfs.api.places import PathLike
+from cowfs.api.session import Ref, Session
+from cowfs.effects import guard
+from cowfs.errors import Invalid, NotFound
+from cowfs.history.changes import Change, changes
+from cowfs.history.restore import restore
+from cowfs.history.switch import Advance, Return, Switch, Switched
+from cowfs.rows import Checkpoint, Label
+from cowfs.text import printable, quoted
+from cowfs.tree.sealed import SealedTree
+
+
+class Process(Struct, frozen=True):
+    pid: int
+    command: str
+
+
+class Outcome(Struct, frozen=True, kw_only=True, dict=True):
+    """What a rollback, restore, revert or merge did, or in a dry run would do."""
+
+    saved: Checkpoint | None
+    """The state that was replaced, now `@saved`. None in a dry run."""
+    head: Checkpoint
+    effects: tuple[object, ...] = ()
+    """Outside effects that stay in force although the files went back."""
+    conflicts: tuple[str, ...] = ()
+    stale: tuple[Process, ...] = ()
+    """Processes that hold a replaced file. They see its old content, and cannot write to it."""
+
+    @cached_property
+    def changes(self) -> list[Change]:
+        """Worked out when first asked for."""
+        return changes(*self.__dict__["trees"])
+
+    def between(self, old: SealedTree, new: SealedTree) -> Self:
+        self.__dict__["trees"] = old, new
+        return self
+
+
+class _DryRun(Exception):
+    """Aborts the transaction."""
+
+
+class Restoring(Session):
+    def rollback(
+        self, ref: Ref = "@", *, force: bool = False, rule: str | None = None, dry_run: bool = False
+    ) -> Outcome:
+        """Make the whole tree exactly as it was. The present state is saved first."""
+        with self._owner():
+            target = self._resolve(ref)
+            edit = guard.Edit("rollback", force, rule)
+            if dry_run:
+                return self._rehearse(edit, self._tree(target), target)
+            return self._switch(Switch(Return(target.id), edit))
+
+    def restore(
+        self, ref: Ref, *paths: PathLike | Sequence[PathLike], dry_run: bool = False
+    ) -> Outcome:
+        """Make only these paths as they were, with their mtime set to now."""
+        given = [
+            p for item in paths for p in ([item] if isinstance(item, str | os.PathLike) else item)
+        ]
+        names = [self._relative(path) for path in given]
+        if not names:
+            raise Invalid("No path to restore.", hint="Name one, or use `cowfs rollback`.")
+        with self._owner(), self._store.objects.writing():
+            source, state = self._resolve(ref), self._seal(everything=True)
+            then, now = self._tree(source), self._tree(state)
+            for name in names:
+                if not then.at(name) and not now.at(name):
+                    raise NotFound(
+                        f"{quoted(name)} exists neither in {source.id} nor now.",
+                        hint="`cowfs log PATH` shows the checkpoints that changed it.",
+                    )
+            shown = " ".join(printable(name or b".") for name in names)[:200]
+            label = Label(
+                kind="restore", message=f"restore {shown} from {source.name or source.id}"
+            )
+            tree = restore(now, then, names, state.next_inode)
+            advance = Advance(tree.root, now.root, label, overwrite=True)
+            return self._advance(advance, guard.Edit("restore"), dry_run)
+
+    def _advance(self, advance: Advance, edit: guard.Edit, dry_run: bool) -> Outcome:
+        """Call inside `Objects.writing`, entered before `advance.based_on` was sealed."""
+        self._store.objects.flush()  # The mount process reads the new tree through the index.
+        if dry_run:
+            return self._rehearse(edit, SealedTree(self._store.forest, advance.root), None)
+        return self._switch(Switch(advance, edit))
+
+    def _switch(self, request: Switch) -> Outcome:
+        with self._owner() as owner:
+            done = owner.ask(request, Switched)
+        stale = tuple(Process(*process) for process in done.stale)
+        outcome = Outcome(
+            saved=done.saved, head=done.head, effects=done.verdict.effects, stale=stale
+        )
+        return outcome.between(self._tree(done.saved), self._tree(done.head))
+
+    def _rehearse(self, edit: guard.Edit, tree: SealedTree, target: Checkpoint | None) -> Outcome:
+        now = self._tree(self._seal(everything=True))
+        with suppress(_DryRun), self._store.catalogue.writing(self.id) as rows:
+            head = tables.get_checkpoint(rows, tables.get_branch(rows, self.branch).head)
+            verdict = guard.admit(rows, self.branch, edit, head, target or head)
+            raise _DryRun
+        return Outcome(saved=None, head=target or head, effects=verdict.effects).between(now, tree)

@@ -1,0 +1,135 @@
+"""What every part of `Workspace` stands on: its identity, its owner, and its refs."""
+
+import os
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+from typing import Self
+
+from cowfs import rows as tables
+from cowfs.api import places
+from cowfs.api.places import PathLike, Place
+from cowfs.errors import DeadMount, Invalid, NotFound
+from cowfs.history import refs
+from cowfs.mount.owner import Access, Owner, Remote
+from cowfs.mount.plain import Progress
+from cowfs.mount.service import Inspect, Seal, State
+from cowfs.rows import BranchRow, Checkpoint
+from cowfs.text import quoted, storable
+from cowfs.tree.sealed import SealedTree
+from cowfs_store.catalogue import Rows
+
+Ref = str | Checkpoint
+
+
+class Session:
+    def __init__(self, place: Place, progress: Progress | None = None) -> None:
+        """Use `Workspace.open` or `Workspace.mount`."""
+        self._store, self._folder = place.store, place.workspace.folder
+        self.id = place.workspace.id
+        self.branch = place.branch
+        self.path = place.top
+        """The top folder of this branch's files."""
+        self.progress = progress
+        """Called during long work with what is being done, and the items and bytes so far."""
+        self._access = Access(self._store, self.id, self._branch_row())
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {quoted(self.path)}, branch {self.branch!r}>"
+
+    @classmethod
+    def open(
+        cls,
+        path: PathLike = ".",
+        *,
+        store: PathLike | None = None,
+        progress: Progress | None = None,
+    ) -> Self:
+        """Attach to the workspace at or above `path`, without mounting it."""
+        places.refuse_beneath(path)
+        return cls(places.require(path, store), progress)
+
+    @property
+    def store(self) -> Path:
+        return self._store.path
+
+    @property
+    def mounted(self) -> bool:
+        return self._mount_state() is not None
+
+    @property
+    def pid(self) -> int | None:
+        """The id of the mount process, if one runs."""
+        state = self._mount_state()
+        return state.pid if state else None
+
+    @property
+    def head(self) -> str:
+        """The id of `@`."""
+        state = self._mount_state()
+        return state.head if state else self._branch_row().head
+
+    def resolve(self, ref: Ref = "@") -> Checkpoint:
+        """The sealed checkpoint that `ref` names."""
+        with self._owner():
+            return self._resolve(ref)
+
+    def _owner(self, *, scan: bool = True) -> AbstractContextManager[Owner]:
+        """Hold it around a whole operation: an unmounted branch is then scanned only once."""
+        return self._access.owner(self.progress, scan=scan)
+
+    def _rows(self) -> AbstractContextManager[Rows]:
+        return self._store.catalogue.reading(self.id)
+
+    def _branch_row(self) -> BranchRow:
+        with self._rows() as rows:
+            return tables.get_branch(rows, self.branch)
+
+    def _mount_state(self) -> State | None:
+        with self._access.mount_or_lock(wait=False) as found:
+            return found.ask(Inspect(), State) if isinstance(found, Remote) else None
+
+    def _seal(self, *, everything: bool = False) -> State:
+        """Afterwards the catalogue has all of this branch's checkpoints."""
+        with self._owner(scan=everything) as owner:
+            return owner.ask(Seal(everything), State)
+
+    def _seal_others(self) -> None:
+        """The same for the other branches. One that a command is busy with is left to it."""
+        with self._rows() as rows:
+            others = [row for row in rows.values(tables.BRANCH) if row.name != self.branch]
+        for row in others:
+            access = Access(self._store, self.id, row)
+            if not any(access.home.glob("*.log")):
+                continue
+            with suppress(NotFound, DeadMount), access.mount_or_lock(wait=False) as found:
+                if isinstance(found, Remote):
+                    found.ask(Seal(), State)
+                elif found is not None:
+                    with access.local(None, scan=False) as owner:
+                        owner.ask(Seal(compact=True), State)
+
+    def _resolve(self, ref: Ref) -> Checkpoint:
+        text = ref.id if isinstance(ref, Checkpoint) else storable(ref)
+        self._seal()
+        with suppress(NotFound), self._rows() as rows:
+            if not rows.get(tables.BRANCH, text.partition("~")[0]):
+                return refs.resolve(rows, self.branch, text)
+        self._seal_others()
+        with self._rows() as rows:
+            return refs.resolve(rows, self.branch, text)
+
+    def _tree(self, of: Checkpoint | State) -> SealedTree:
+        root = bytes.fromhex(of.root) if isinstance(of, Checkpoint) else of.root
+        return SealedTree(self._store.forest, root)
+
+    def _relative(self, path: PathLike) -> bytes:
+        """A path in the workspace, given from its top or absolutely, as the tree spells it."""
+        full = Path(os.path.normpath(self.path / path))
+        if not full.is_relative_to(self.path):
+            full = places.resolved(full.parent) / full.name
+        if not full.is_relative_to(self.path):
+            raise Invalid(
+                f"{quoted(path)} is outside the workspace {quoted(self.path)}.",
+                hint="Give a path inside it.",
+            )
+        return b"/".join(map(os.fsencode, full.relative_to(self.path).parts))

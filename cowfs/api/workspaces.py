@@ -1,0 +1,85 @@
+"""The workspaces of a store: listing and deleting them."""
+
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+from msgspec import Struct
+
+from cowfs import rows as tables
+from cowfs import settings
+from cowfs.api import places
+from cowfs.api.places import PathLike
+from cowfs.errors import NotFound, Refused
+from cowfs.history import refs
+from cowfs.mount import table
+from cowfs.mount.owner import Access
+from cowfs.rows import MAIN, WorkspaceRow
+from cowfs.text import quoted
+from cowfs.tree.sealed import SealedTree
+from cowfs_store.store import Store
+
+
+class WorkspaceInfo(Struct, frozen=True):
+    id: str
+    path: Path
+    mounted: bool
+    branches: int
+    checkpoints: int
+    files: int
+    bytes: int
+    """The size of main's files as last sealed, before sharing and compression."""
+
+
+def workspaces(store: PathLike | None = None) -> list[WorkspaceInfo]:
+    home = places.store_path(store)
+    if not Store.exists(home):
+        return []
+    opened = Store.open(home)
+    found = [_describe(opened, row) for row in places.workspace_rows(opened)]
+    return sorted(found, key=lambda info: info.path)
+
+
+def delete_workspace(
+    workspace: PathLike, *, store: PathLike | None = None, dry_run: bool = False
+) -> WorkspaceInfo:
+    """Forget a workspace, named by its folder or id, with all its history. Its files stay."""
+    home = places.store_path(store)
+    known = places.workspace_rows(Store.open(home)) if Store.exists(home) else []
+    row = next(
+        (r for r in known if r.id == workspace or r.folder == places.resolved(workspace)), None
+    )
+    if row is None:
+        raise NotFound(f"{quoted(workspace)} is not a workspace.", "See `cowfs workspace list`.")
+    opened = Store.open(home)
+    with opened.catalogue.reading(row.id) as rows:
+        branches = [Access(opened, row.id, branch) for branch in rows.values(tables.BRANCH)]
+    with ExitStack() as locks:
+        held = [locks.enter_context(branch.mount_or_lock()) for branch in branches]
+        with opened.catalogue.reading(row.id) as rows:
+            row = tables.get_workspace(rows)
+        # Until it is written back, the store has the only current copy of the files.
+        unwritten = row.phase != "plain" and row.folder.exists()
+        if unwritten or any(type(lock) is not int for lock in held):
+            raise Refused(
+                f"{quoted(row.folder)} is mounted, or a fork of it is.",
+                hint="Run `cowfs unmount` first.",
+            )
+        info = _describe(opened, row)
+        if not dry_run:
+            with opened.catalogue.writing(row.id) as rows:
+                rows.clear()
+                rows.within("").delete(tables.WORKSPACE, row.id)
+            settings.file_of(home, row.id).unlink(missing_ok=True)
+            for branch in branches:
+                shutil.rmtree(branch.home, ignore_errors=True)
+    return info
+
+
+def _describe(store: Store, row: WorkspaceRow) -> WorkspaceInfo:
+    with store.catalogue.reading(row.id) as rows:
+        main, branches = tables.get_branch(rows, MAIN), len(rows.values(tables.BRANCH))
+        checkpoints = sum(1 for _ in refs.timeline(rows))
+    files, size = SealedTree(store.forest, main.root).totals()
+    mounted = bool(table.of_branch(main.id))
+    return WorkspaceInfo(row.id, row.folder, mounted, branches, checkpoints, files, size)

@@ -1,0 +1,1 @@
+"""The driver that speaks the kernel's FUSE protocol."""

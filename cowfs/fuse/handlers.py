@@ -1,0 +1,273 @@
+"""One method per kernel request: decode it, call the filesystem, encode the reply.
+
+OPEN, OPENDIR, CREATE and FLUSH are left unanswered (ENOSYS) on purpose. The kernel then opens
+and closes files by itself, and a warm read never reaches this process.
+"""
+
+import errno
+import mmap
+import os
+from collections.abc import Callable
+from stat import S_IFDIR, S_IFLNK
+from time import time_ns
+
+from cowfs.fuse import protocol as p
+from cowfs.fuse.protocol import BODY
+from cowfs.tree.filesystem import Filesystem, refusal, without_privileges
+from cowfs.tree.inode import MAX_NAME, Inode, Link, clamp_time
+from cowfs.tree.nodes import INODE_BITS
+
+Handler = Callable[[int, int, int], bytes | None]
+"""From a request's unique id, node and size to its reply. The request lies in `buffer`."""
+
+
+class Handlers:
+    def __init__(self, files: Filesystem) -> None:
+        self.files = files
+        self.nodes = files.nodes
+        self.buffer = mmap.mmap(-1, p.REQUEST_BUFFER)
+        self.view = memoryview(self.buffer)
+        self.expiring: set[Link] = set()
+        """Names that a rollback has changed, and that the kernel may still have cached."""
+        self.moved: set[Link] = set()
+        """Where renames have carried such names meanwhile."""
+        self.mapped_writes = 0
+        self.lost_mapped_write: OSError | None = None
+        self.table: dict[int, Handler] = {
+            p.INIT: self.init,
+            p.LOOKUP: self.lookup,
+            p.FORGET: self.forget,
+            p.BATCH_FORGET: self.batch_forget,
+            p.GETATTR: self.getattr,
+            p.SETATTR: self.setattr,
+            p.READLINK: self.readlink,
+            p.SYMLINK: self.symlink,
+            p.MKNOD: self.mknod,
+            p.MKDIR: self.mkdir,
+            p.LINK: self.link,
+            p.UNLINK: self.unlink,
+            p.RMDIR: self.rmdir,
+            p.RENAME: self.rename,
+            p.RENAME2: self.rename2,
+            p.READ: self.read,
+            p.WRITE: self.write,
+            p.FALLOCATE: self.fallocate,
+            p.LSEEK: self.lseek,
+            p.COPY_FILE_RANGE: self.copy_file_range,
+            p.READDIRPLUS: self.readdirplus,
+            p.SETXATTR: self.setxattr,
+            p.GETXATTR: self.getxattr,
+            p.LISTXATTR: self.listxattr,
+            p.REMOVEXATTR: self.removexattr,
+            p.STATFS: self.statfs,
+            p.INTERRUPT: lambda *_: None,
+            **dict.fromkeys((p.FSYNC, p.FSYNCDIR, p.SYNCFS), self.fsync),
+            **dict.fromkeys((p.RELEASE, p.RELEASEDIR, p.DESTROY), self.acknowledge),
+        }
+
+    def init(self, unique: int, node: int, size: int) -> bytes:
+        major, minor, readahead, offered = p.INIT_IN.unpack_from(self.buffer, BODY)
+        if major != p.MAJOR or minor < p.OLDEST_MINOR:
+            raise refusal(errno.EPROTO)
+        queue, pages = 4096, p.MAX_WRITE // mmap.PAGESIZE
+        settings = (readahead, offered & p.WANTED, queue, queue, p.MAX_WRITE, 1, pages)
+        return p.reply(unique, p.INIT_OUT.pack(p.MAJOR, min(minor, p.MINOR), *settings))
+
+    def acknowledge(self, unique: int, node: int, size: int) -> bytes:
+        return p.reply(unique)
+
+    # Names
+
+    def lookup(self, unique: int, node: int, size: int) -> bytes:
+        inode = self.files.lookup(node, self.buffer[BODY : size - 1])
+        return self._entry(unique, inode) if inode else p.absent_reply(unique)
+
+    def forget(self, unique: int, node: int, size: int) -> None:
+        self.nodes.forget(node, *p.U64.unpack_from(self.buffer, BODY))
+
+    def batch_forget(self, unique: int, node: int, size: int) -> None:
+        for forgotten, count in p.PAIR.iter_unpack(self.buffer[BODY + 8 : size]):
+            self.nodes.forget(forgotten, count)
+
+    def mknod(self, unique: int, node: int, size: int) -> bytes:
+        mode, rdev = p.MKNOD_IN.unpack_from(self.buffer, BODY)
+        return self._create(unique, node, self.buffer[BODY + 16 : size - 1], mode, rdev)
+
+    def mkdir(self, unique: int, node: int, size: int) -> bytes:
+        (mode,) = p.MKDIR_IN.unpack_from(self.buffer, BODY)
+        return self._create(unique, node, self.buffer[BODY + 8 : size - 1], S_IFDIR | mode & 0o7777)
+
+    def symlink(self, unique: int, node: int, size: int) -> bytes:
+        name, target = self.buffer[BODY : size - 1].split(b"\0")
+        return self._create(unique, node, name, S_IFLNK | 0o777, 0, target)
+
+    def link(self, unique: int, node: int, size: int) -> bytes:
+        (source,) = p.U64.unpack_from(self.buffer, BODY)
+        return self._entry(unique, self.files.link(source, node, self.buffer[BODY + 8 : size - 1]))
+
+    def unlink(self, unique: int, node: int, size: int) -> bytes:
+        self.files.remove(node, self.buffer[BODY : size - 1], folder=False)
+        return p.reply(unique)
+
+    def rmdir(self, unique: int, node: int, size: int) -> bytes:
+        self.files.remove(node, self.buffer[BODY : size - 1], folder=True)
+        return p.reply(unique)
+
+    def rename(self, unique: int, node: int, size: int) -> bytes:
+        (destination,) = p.U64.unpack_from(self.buffer, BODY)
+        return self._rename(unique, node, destination, self.buffer[BODY + 8 : size - 1], 0)
+
+    def rename2(self, unique: int, node: int, size: int) -> bytes:
+        destination, flags = p.RENAME2_IN.unpack_from(self.buffer, BODY)
+        return self._rename(unique, node, destination, self.buffer[BODY + 16 : size - 1], flags)
+
+    def readdirplus(self, unique: int, node: int, size: int) -> bytes:
+        after, room, _ = p.IO_IN.unpack_from(self.buffer, BODY)
+        items = []
+        if after < 2:
+            links = self.files.inode(node).links
+            parent = self.nodes.id_of(links[0][0]) if links else node
+            items = [p.listed(node, None, 1, b"."), p.listed(parent, None, 2, b"..")][after:]
+            room -= sum(map(len, items))
+        page: list[tuple[int, bytes, Inode]] = []
+        find = self.files.layer.inode
+        for cookie, name, ino in self.files.listing(node, after):
+            room -= p.listed_size(name)
+            if room < 0:
+                # The next request resumes past a cookie, so names that share one stay together.
+                if page and page[0][0] != cookie:
+                    page = [item for item in page if item[0] != cookie]
+                break
+            page.append((cookie, name, find(ino)))
+        remember = self.nodes.remember
+        items += [p.listed(remember(inode.ino), inode, at, name) for at, name, inode in page]
+        return p.reply(unique, b"".join(items))
+
+    # Attributes
+
+    def getattr(self, unique: int, node: int, size: int) -> bytes:
+        return p.attributes_reply(unique, node, self.files.inode(node))
+
+    def setattr(self, unique: int, node: int, size: int) -> bytes:
+        valid, length, atime, mtime, atime_ns, mtime_ns, mode, uid, gid = p.SETATTR_IN.unpack_from(
+            self.buffer, BODY
+        )
+        if not valid & p.SET_MODE:
+            mode = None
+            if valid & p.SET_KILL_PRIVILEGES:
+                mode = without_privileges(self.files.inode(node).mode)
+        inode = self.files.set_attributes(
+            node,
+            mode,
+            uid if valid & p.SET_UID else None,
+            gid if valid & p.SET_GID else None,
+            length if valid & p.SET_SIZE else None,
+            _time(valid & p.SET_ATIME_NOW, atime, atime_ns) if valid & p.SET_ATIME else None,
+            _time(valid & p.SET_MTIME_NOW, mtime, mtime_ns) if valid & p.SET_MTIME else None,
+        )
+        return p.attributes_reply(unique, node, inode)
+
+    def readlink(self, unique: int, node: int, size: int) -> bytes:
+        return p.reply(unique, self.files.inode(node).target)
+
+    def setxattr(self, unique: int, node: int, size: int) -> bytes:
+        _, flags = p.XATTR_IN.unpack_from(self.buffer, BODY)
+        name, _, value = self.buffer[BODY + 8 : size].partition(b"\0")
+        self.files.set_xattr(node, name, value, flags)
+        return p.reply(unique)
+
+    def removexattr(self, unique: int, node: int, size: int) -> bytes:
+        self.files.set_xattr(node, self.buffer[BODY : size - 1], None)
+        return p.reply(unique)
+
+    def getxattr(self, unique: int, node: int, size: int) -> bytes:
+        value = self.files.get_xattr(node, self.buffer[BODY + 8 : size - 1])
+        return p.failure(unique, errno.ENODATA) if value is None else self._sized(unique, value)
+
+    def listxattr(self, unique: int, node: int, size: int) -> bytes:
+        names = [name for name, _ in self.files.inode(node).xattrs]
+        if p.CALLER.unpack_from(self.buffer, p.CALLER_AT)[0]:
+            names = [name for name in names if not name.startswith(b"trusted.")]
+        return self._sized(unique, b"".join(name + b"\0" for name in names))
+
+    def statfs(self, unique: int, node: int, size: int) -> bytes:
+        disk, inodes = os.statvfs(self.files.log.folder), 1 << INODE_BITS
+        blocks = (disk.f_blocks, disk.f_bfree, disk.f_bavail)
+        files = (inodes, inodes - self.files.layer.next_inode)
+        sizes = (disk.f_bsize, MAX_NAME, disk.f_frsize)
+        return p.reply(unique, p.STATFS_OUT.pack(*blocks, *files, *sizes))
+
+    # Content
+
+    def read(self, unique: int, node: int, size: int) -> bytes:
+        offset, length, _ = p.IO_IN.unpack_from(self.buffer, BODY)
+        return p.reply(unique, self.files.read(node, offset, length))
+
+    def write(self, unique: int, node: int, size: int) -> bytes:
+        offset, length, flags = p.IO_IN.unpack_from(self.buffer, BODY)
+        data = self.view[BODY + 40 : size]
+        if flags & p.WRITE_FROM_CACHE:
+            self._write_mapped(node, offset, data)
+        else:
+            if flags & p.WRITE_KILL_PRIVILEGES:
+                self.files.drop_privileges(node)
+            self.files.write(node, offset, data)
+        return p.size_reply(unique, length)
+
+    def fsync(self, unique: int, node: int, size: int) -> bytes:
+        self.files.log.sync()
+        return p.reply(unique)
+
+    def fallocate(self, unique: int, node: int, size: int) -> bytes:
+        self.files.allocate(node, *p.FALLOCATE_IN.unpack_from(self.buffer, BODY))
+        return p.reply(unique)
+
+    def lseek(self, unique: int, node: int, size: int) -> bytes:
+        offset = self.files.seek(node, *p.LSEEK_IN.unpack_from(self.buffer, BODY))
+        return p.reply(unique, p.U64.pack(offset))
+
+    def copy_file_range(self, unique: int, node: int, size: int) -> bytes:
+        done = self.files.copy_range(node, *p.COPY_IN.unpack_from(self.buffer, BODY))
+        return p.size_reply(unique, done)
+
+    def _entry(self, unique: int, inode: Inode) -> bytes:
+        return p.REPLY.pack(144, 0, unique) + p.entry(self.nodes.remember(inode.ino), inode)
+
+    def _create(
+        self, unique: int, node: int, name: bytes, mode: int, rdev: int = 0, target: bytes = b""
+    ) -> bytes:
+        if self.expiring and (node, name) in self.expiring and self.files.lookup(node, name):
+            raise refusal(errno.ESTALE)  # The kernel then looks again, and finds the restored file.
+        uid, gid, _ = p.CALLER.unpack_from(self.buffer, p.CALLER_AT)
+        return self._entry(unique, self.files.create(node, name, mode, uid, gid, rdev, target))
+
+    def _rename(self, unique: int, node: int, destination: int, names: bytes, flags: int) -> bytes:
+        name, new_name = names.split(b"\0")
+        self.files.rename(node, name, destination, new_name, flags)
+        if self.expiring and not self.expiring.isdisjoint(
+            both := ((node, name), (destination, new_name))
+        ):
+            self.expiring.update(both)
+            self.moved.update(both)
+        return p.reply(unique)
+
+    def _write_mapped(self, node: int, offset: int, data: memoryview) -> None:
+        self.mapped_writes += 1
+        try:
+            self.files.write(node, offset, data)
+        except OSError as error:
+            if error.errno != errno.ESTALE:  # No program sees this error, so a checkpoint must.
+                self.lost_mapped_write = error
+            raise
+
+    def _sized(self, unique: int, value: bytes) -> bytes:
+        """An xattr request asks either how large the value is, or for the value."""
+        (room,) = p.U32.unpack_from(self.buffer, BODY)
+        if not room:
+            return p.size_reply(unique, len(value))
+        return p.reply(unique, value) if len(value) <= room else p.failure(unique, errno.ERANGE)
+
+
+def _time(now: int, seconds: int, nanoseconds: int) -> int:
+    # The kernel's "now" is coarse, and could fall before the time of an earlier write.
+    return time_ns() if now else clamp_time(seconds * 1_000_000_000 + nanoseconds)

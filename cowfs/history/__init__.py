@@ -1,0 +1,1 @@
+"""Checkpoints: naming them, comparing them and returning to them."""

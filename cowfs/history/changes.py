@@ -1,0 +1,143 @@
+"""Differences as users see them: a list of changes, and a unified diff."""
+
+import difflib
+import os
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from operator import eq
+from stat import S_IFLNK, S_IFREG
+from typing import Literal
+
+from msgspec import Struct
+
+from cowfs.errors import Damaged
+from cowfs.history.diff import KIND_NAMES, Delta, visible_deltas
+from cowfs.text import printable, quoted
+from cowfs.tree.inode import Inode
+from cowfs.tree.sealed import SealedTree
+
+MAX_TEXT = 2 << 20
+"""Larger files are compared, but not shown line by line."""
+_MAX_SEARCHED_LINES = 20_000  # difflib can be quadratic.
+_CONTEXT = 3
+
+
+class Change(Struct, frozen=True, omit_defaults=True):
+    path: str
+    """Relative to the workspace, decoded as `os.fsdecode` does."""
+    change: Literal["added", "removed", "modified"]
+    kind: str
+    """file, folder, symlink, fifo, socket or device."""
+    size: int
+    patch: str | None = None
+    """The unified diff, if it was asked for."""
+
+
+class Counts(Struct, frozen=True):
+    added: int = 0
+    modified: int = 0
+    removed: int = 0
+
+    @classmethod
+    def of(cls, changes: Sequence[Change]) -> "Counts":
+        kinds = [change.change for change in changes]
+        return cls(kinds.count("added"), kinds.count("modified"), kinds.count("removed"))
+
+
+def changes(
+    old: SealedTree, new: SealedTree, paths: Sequence[bytes] = (), *, patch: bool = False
+) -> list[Change]:
+    return [
+        describe(delta, unified(old, new, delta) if patch else None)
+        for delta in visible_deltas(old, new, paths)
+    ]
+
+
+def describe(delta: Delta, patch: str | None = None) -> Change:
+    inode = delta.new or delta.old
+    assert inode
+    return Change(
+        os.fsdecode(delta.path) or ".",
+        "added" if delta.old is None else "removed" if delta.new is None else "modified",
+        KIND_NAMES[inode.kind],
+        0 if inode.is_folder else inode.size,
+        patch,
+    )
+
+
+def unified(old: SealedTree, new: SealedTree, delta: Delta) -> str:
+    """One path's part of a diff, in the form that `git apply` and `patch -p1` read."""
+    path, before, after = delta
+    left, right = _diff_name(b"a/" + path), _diff_name(b"b/" + path)
+    lines = [f"diff --git {left} {right}\n"]
+    if before is None and after:
+        lines.append(f"new file mode {after.mode:06o}\n")
+    elif after is None and before:
+        lines.append(f"deleted file mode {before.mode:06o}\n")
+    elif before and after:
+        if before.mode != after.mode:
+            lines += [f"old mode {before.mode:06o}\n", f"new mode {after.mode:06o}\n"]
+        if old.same_content(before, new, after):
+            return "".join(lines + _other_changes(before, after))
+    left, right = left if before else "/dev/null", right if after else "/dev/null"
+    try:
+        ours, theirs = _text_lines(old, before), _text_lines(new, after)
+    except Damaged as error:
+        raise Damaged(f"Cannot read {quoted(path)}. {error}") from error
+    if ours is None or theirs is None:
+        lines.append(f"Binary files {left} and {right} differ\n")
+    elif ours != theirs:
+        ends = ["\t\n" if " " in name else "\n" for name in (left, right)]
+        lines += [f"--- {left}{ends[0]}", f"+++ {right}{ends[1]}", *_hunks(ours, theirs)]
+    return "".join(lines)
+
+
+def _other_changes(before: Inode, after: Inode) -> list[str]:
+    lines = []
+    if (before.uid, before.gid) != (after.uid, after.gid):
+        lines.append(f"owner {before.uid}:{before.gid} -> {after.uid}:{after.gid}\n")
+    for name in sorted({name for name, _ in set(before.xattrs) ^ set(after.xattrs)}):
+        lines.append(f"xattr {printable(name)} changed\n")
+    return lines
+
+
+def _diff_name(path: bytes) -> str:
+    name = os.fsdecode(path)
+    if name.isprintable() and '"' not in name and "\\" not in name:
+        return name
+    plain = set(range(0x20, 0x7F)) - set(b'"\\')
+    return '"' + "".join(chr(byte) if byte in plain else f"\\{byte:03o}" for byte in path) + '"'
+
+
+def _text_lines(tree: SealedTree, inode: Inode | None) -> list[str] | None:
+    if inode is None or inode.kind not in (S_IFREG, S_IFLNK):
+        return []
+    if inode.size > MAX_TEXT or b"\0" in (data := inode.target or tree.read(inode)):
+        return None
+    *lines, last = os.fsdecode(data).split("\n")
+    ending = [last + "\n\\ No newline at end of file\n"] if last else []
+    return [line + "\n" for line in lines] + ending
+
+
+def _hunks(ours: list[str], theirs: list[str]) -> Iterator[str]:
+    # Equal lines at both ends are set aside first, so that a small edit of a long file is quick.
+    head = sum(takewhile(bool, map(eq, ours, theirs)))
+    tail = sum(takewhile(bool, map(eq, reversed(ours[head:]), reversed(theirs[head:]))))
+    head, tail = max(head - _CONTEXT, 0), max(tail - _CONTEXT, 0)
+    ours, theirs = ours[head : len(ours) - tail], theirs[head : len(theirs) - tail]
+    if len(ours) + len(theirs) > _MAX_SEARCHED_LINES:
+        groups = [[("replace", 0, len(ours), 0, len(theirs))]]
+    else:
+        matcher = difflib.SequenceMatcher(None, ours, theirs)
+        groups = [[*group] for group in matcher.get_grouped_opcodes(_CONTEXT)]
+    for group in groups:
+        removed = _range(head + group[0][1], head + group[-1][2])
+        yield f"@@ -{removed} +{_range(head + group[0][3], head + group[-1][4])} @@\n"
+        for tag, start, end, their_start, their_end in group:
+            yield from ((" " if tag == "equal" else "-") + line for line in ours[start:end])
+            if tag != "equal":
+                yield from ("+" + line for line in theirs[their_start:their_end])
+
+
+def _range(start: int, end: int) -> str:
+    return str(end) if end - start == 1 else f"{start + (end > start)},{end - start}"

@@ -1,0 +1,117 @@
+"""From what a user types to a checkpoint."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+
+from cowfs import rows as tables
+from cowfs.errors import Invalid, NotFound
+from cowfs.rows import Checkpoint
+from cowfs.times import parse_moment
+from cowfs_store.catalogue import Rows
+
+MAX_NAME = 200
+_SEE_LOG = "`cowfs log` lists the checkpoints."
+
+
+def check_name(name: str) -> None:
+    """Checkpoints and branches share these rules, and one set of names."""
+    if (
+        not name.isprintable()
+        or not re.fullmatch(r"[^@~\s-]([^~]*[^~\s])?", name)
+        or len(name.encode()) > MAX_NAME
+    ):
+        raise Invalid(
+            f"{name[:MAX_NAME]!r} cannot be a name.",
+            hint=f"A name has 1 to {MAX_NAME} bytes of printable text, holds no ~, "
+            "and does not begin with @ or -.",
+        )
+
+
+def timeline(rows: Rows) -> Iterator[Checkpoint]:
+    """Every checkpoint that gc has not dropped, newest first."""
+    for _, checkpoint_id in rows.items(tables.TIMELINE, reverse=True):
+        if not (checkpoint := tables.get_checkpoint(rows, checkpoint_id)).dropped:
+            yield checkpoint
+
+
+def lineage(rows: Rows, checkpoint_id: str) -> Iterator[Checkpoint]:
+    """A checkpoint, then its first parent, and so on."""
+    while True:
+        yield (checkpoint := tables.get_checkpoint(rows, checkpoint_id))
+        if not checkpoint.parents:
+            return
+        checkpoint_id = checkpoint.parents[0]
+
+
+def resolve(rows: Rows, branch: str, ref: str) -> Checkpoint:
+    found = re.fullmatch(r"([^~]+)((?:~\d{0,9})*)", ref)
+    if not found:
+        raise NotFound(f"{ref!r} names no checkpoint.", hint=_SEE_LOG)
+    steps = sum(int(count or 1) for count in found[2].split("~")[1:])
+    start = _resolve_start(rows, branch, found[1])
+    checkpoint = next(islice(lineage(rows, start), steps, None), None)
+    if checkpoint is None:
+        raise NotFound(f"{ref!r} reaches past the first checkpoint.", hint=_SEE_LOG)
+    if checkpoint.dropped:
+        raise NotFound(f"gc has dropped checkpoint {checkpoint.id}.", hint=_SEE_LOG)
+    return checkpoint
+
+
+def _resolve_start(rows: Rows, branch: str, ref: str) -> str:
+    if ref.startswith("@"):
+        return _resolve_symbol(rows, tables.get_branch(rows, branch), ref)
+    if rows.get(tables.CHECKPOINT, ref):
+        return ref
+    if named := rows.get(tables.NAME, ref):
+        return named
+    if other := rows.get(tables.BRANCH, ref):
+        return other.head
+    matches = [key for key, _ in islice(rows.items(tables.CHECKPOINT, ref), 6)]
+    if len(matches) > 1:
+        raise NotFound(
+            f"{ref!r} is ambiguous: it begins {', '.join(matches[:5])}"
+            f"{' and more' if len(matches) > 5 else ''}.",
+            hint="Give more of the id.",
+        )
+    if not matches:
+        raise NotFound(f"{ref!r} names no checkpoint.", hint=_SEE_LOG)
+    return matches[0]
+
+
+def _resolve_symbol(rows: Rows, branch: tables.BranchRow, ref: str) -> str:
+    if ref == "@":
+        return branch.head
+    if ref == "@saved":
+        if branch.saved is None:
+            raise NotFound(
+                "There is no @saved: nothing has replaced this branch's files.", _SEE_LOG
+            )
+        return branch.saved
+    if ref == "@verified":
+        if verified := latest_verified(rows, branch):
+            return verified.id
+        raise NotFound(
+            "There is no @verified: no checkpoint has passed a test.",
+            hint="Use `cowfs run --test CMD`.",
+        )
+    if found := re.fullmatch(r"@\{(.+)\}", ref):
+        moment = parse_moment(found[1])
+        for checkpoint in _own_history(rows, branch):
+            if checkpoint.time <= moment:
+                return checkpoint.id
+        raise NotFound(f"No checkpoint is as old as {ref}.", hint=_SEE_LOG)
+    raise NotFound(f"{ref!r} names no checkpoint.", hint="Use @, @saved, @verified or @{10m}.")
+
+
+def latest_verified(rows: Rows, branch: tables.BranchRow) -> Checkpoint | None:
+    return next((found for found in _own_history(rows, branch) if found.verified), None)
+
+
+def _own_history(rows: Rows, branch: tables.BranchRow) -> Iterator[Checkpoint]:
+    """What the branch's files have been, newest first: its checkpoints, then its base's line."""
+    for checkpoint in timeline(rows):
+        if checkpoint.branch == branch.name and checkpoint.kind != "side":
+            yield checkpoint
+    if branch.base:
+        yield from (found for found in lineage(rows, branch.base) if not found.dropped)

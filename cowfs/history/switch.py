@@ -1,0 +1,129 @@
+"""Replace a branch's whole tree. Rollback, restore, revert and merge all end here.
+
+The saved checkpoint, the new head and the journal's verdict are one catalogue transaction:
+after a crash the branch has its old files or its new ones, and the old ones are never lost.
+"""
+
+from collections.abc import Callable
+
+from msgspec import Struct, structs
+
+from cowfs import rows as tables
+from cowfs.effects import guard
+from cowfs.errors import Busy, NotFound
+from cowfs.history.diff import real_deltas
+from cowfs.history.restore import carry
+from cowfs.rows import Checkpoint, Label
+from cowfs.tree.branch import LiveBranch
+from cowfs.tree.sealed import SealedTree
+from cowfs.tree.transition import Transition
+from cowfs_store.catalogue import Rows
+from cowfs_store.chunks import Digest
+
+
+class Return(Struct, frozen=True, tag=True):
+    """Go back to a checkpoint, exactly."""
+
+    checkpoint: str
+
+
+class Advance(Struct, frozen=True, tag=True):
+    """Make a new checkpoint of `root`, which the caller derived from the live tree `based_on`.
+
+    The caller stays inside `Objects.writing` until the switch returns.
+    """
+
+    root: Digest
+    based_on: Digest
+    label: Label
+    other_parents: tuple[str, ...] = ()
+    overwrite: bool = False
+    """Whether to go on if the same paths were written since `based_on`. They are saved."""
+
+
+class Switch(Struct, frozen=True, tag=True):
+    to: Return | Advance
+    edit: guard.Edit
+
+
+class Switched(Struct, frozen=True):
+    saved: Checkpoint
+    head: Checkpoint
+    verdict: guard.Verdict
+    stale: tuple[tuple[int, str], ...] = ()
+    """Processes that hold a replaced file: id and command."""
+
+
+def switch(
+    branch: LiveBranch, request: Switch, prepare: Callable[[Transition], None] | None = None
+) -> tuple[Switched, Transition]:
+    """Call while the branch is paused. `prepare` sees the transition just before the commit."""
+    store, old = branch.store, branch.base
+    new = _destination(branch, request.to)
+    transition = Transition(branch.files.nodes, old, new)
+    if prepare:
+        prepare(transition)
+    next_inode = max(branch.files.layer.next_inode, new.next_inode())
+    with store.publishing(branch.workspace) as rows:
+        row = tables.get_branch(rows, branch.name)
+        saved = tables.get_checkpoint(rows, row.head)
+        if saved.root != old.root.hex():
+            label = Label(kind="saved", message=f"saved before {request.edit.action}")
+            saved = tables.new_checkpoint(label, branch.name, (saved,), old.root)
+            tables.add_checkpoint(rows, saved)
+        head = _new_head(rows, request.to, saved, branch.name, new)
+        verdict = guard.admit(rows, branch.name, request.edit, saved, head)
+        if head.id != saved.id:  # Or a repeated rollback would lose the way forward.
+            row = structs.replace(row, saved=saved.id)
+        row = structs.replace(row, head=head.id, root=new.root, next_inode=next_inode)
+        rows.put(tables.BRANCH, branch.name, row)
+    transition.apply()
+    branch.install(row, head, new)
+    return Switched(saved, head, verdict), transition
+
+
+def _destination(branch: LiveBranch, to: Return | Advance) -> SealedTree:
+    forest, now = branch.store.forest, branch.base
+    if isinstance(to, Return):
+        with branch.store.catalogue.reading(branch.workspace) as rows:
+            return SealedTree(forest, bytes.fromhex(_kept(rows, to.checkpoint).root))
+    wanted, start = SealedTree(forest, to.root), SealedTree(forest, to.based_on)
+    if now.root == start.root:
+        return wanted
+    # Programs kept writing while the caller worked: lay its changes over theirs.
+    ours = list(real_deltas(start, wanted))
+    if not to.overwrite:
+        _require_apart({d.path for d in ours}, {d.path for d in real_deltas(start, now)})
+    return carry(now, wanted, ours, branch.files.layer.next_inode)
+
+
+def _require_apart(ours: set[bytes], theirs: set[bytes]) -> None:
+    for paths, others in (ours, theirs), (theirs, ours):
+        for path in paths:
+            while path and path not in others:
+                path = path.rpartition(b"/")[0]
+            if path:
+                raise Busy(
+                    "Other programs were writing the same files. Nothing has changed.",
+                    hint="Try again when they have finished.",
+                )
+
+
+def _new_head(
+    rows: Rows, to: Return | Advance, saved: Checkpoint, branch: str, tree: SealedTree
+) -> Checkpoint:
+    if isinstance(to, Return):
+        return _kept(rows, to.checkpoint)
+    if tree.root.hex() == saved.root and not to.other_parents:
+        return saved
+    others = [tables.get_checkpoint(rows, parent) for parent in to.other_parents]
+    head = tables.new_checkpoint(to.label, branch, (saved, *others), tree.root)
+    tables.add_checkpoint(rows, head)
+    return head
+
+
+def _kept(rows: Rows, checkpoint_id: str) -> Checkpoint:
+    checkpoint = tables.get_checkpoint(rows, checkpoint_id)
+    if checkpoint.dropped:
+        raise NotFound(f"gc has dropped checkpoint {checkpoint_id}.", hint="See `cowfs log`.")
+    return checkpoint

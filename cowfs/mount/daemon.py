@@ -1,0 +1,210 @@
+"""The mount process: it owns one branch and serves it at one folder."""
+
+import logging
+import os
+import pkgutil
+import threading
+import time
+from contextlib import ExitStack, suppress
+from importlib import import_module
+from pathlib import Path
+
+from msgspec import structs
+
+from cowfs.errors import Busy, DeadMount, Error, StorageFailed
+from cowfs.fuse import device, invalidate
+from cowfs.fuse.server import Server
+from cowfs.history.switch import Switch, Switched, switch
+from cowfs.mount import jobs, processes, table
+from cowfs.mount.companion import Companion
+from cowfs.mount.control import Control
+from cowfs.mount.folder import Folder
+from cowfs.mount.options import Options
+from cowfs.mount.sealer import Sealer
+from cowfs.mount.service import SOCKET, Reload, Request, Service, State, Stay, Unmount
+from cowfs.mount.upkeep import Upkeep
+from cowfs.rows import get_workspace
+from cowfs.text import quoted
+from cowfs.tree.branch import LiveBranch
+from cowfs.tree.transition import Transition
+from cowfs_store import disk
+from cowfs_store.store import Store
+
+logger = logging.getLogger("cowfs")
+JOBS = [import_module(f"{jobs.__name__}.{job.name}") for job in pkgutil.iter_modules(jobs.__path__)]
+_SHORT_QUEUE = 64  # Fewer writes than this cannot have overflowed the kernel's background queue.
+_BUSY_SECONDS = 0.5
+
+
+class Mount(Service):
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.path = Path(os.fsdecode(options.folder))
+        self.temporary = options.temporary
+        self.companion = Companion()
+        self.ended = threading.Event()
+        """The kernel has closed the connection."""
+        self.closed = threading.Event()
+        """The branch has been handed back."""
+        self.lingering = False
+        self._switching = threading.RLock()
+        store = Store.open(Path(os.fsdecode(options.store)))
+        super().__init__(LiveBranch(store, options.workspace, options.branch))
+        with store.catalogue.reading(options.workspace) as rows:
+            self.workspace_path = get_workspace(rows).folder
+        self.upkeep = Upkeep(self.branch, self.barrier)
+        self.sealer = self.branch.sealer = Sealer(self.companion, self.branch)
+        self.folder = Folder(store, options.workspace) if options.in_place else None
+
+    def start(self) -> None:
+        branch, folder = self.branch, self.folder
+        source = table.Source(branch.store.path, branch.workspace, branch.folder.name)
+        with ExitStack() as undo, disk.explained("mount"):
+            self.control = Control(branch.folder / SOCKET, self.handle)
+            undo.callback(self.control.stop)
+            if folder and folder.row.phase == "plain":
+                folder.hide()
+                undo.callback(folder.reveal, branch)
+            fd = device.mount(self.path, source.encode(), allow_other=self.options.allow_other)
+            undo.callback(device.unmount, self.path, dead=True)
+            self.mounted = table.of_branch(source.branch)[-1]
+            clone = device.clone(fd)
+            self.companion.attach(fd, clone)
+            os.close(clone)
+            undo.pop_all()
+        self.server = Server(fd, branch, self.upkeep)
+        threading.Thread(target=self._serve, daemon=True).start()
+        self.companion.flush(self.path, start=False)  # Waits for the kernel's INIT.
+        device.widen_readahead(self.mounted.device)
+        self.upkeep.start()
+        self.control.start()
+        for job in JOBS:
+            job.start(self)
+
+    def handle(self, request: Request) -> object:
+        if self.closed.is_set():
+            raise DeadMount("The workspace has just been unmounted.", hint="Try again.")
+        match request:
+            case Unmount(caller):
+                return self.unmount(caller)
+            case Reload():
+                self.upkeep.reload()
+            case Stay():
+                self.temporary = False
+        result = super().handle(request)
+        self.upkeep.stir()
+        return result
+
+    def state(self) -> State:
+        state = super().state()
+        state.path, state.temporary = bytes(self.path), self.temporary
+        state.pid, state.sealer_pid = os.getpid(), self.sealer.pid
+        state.helper_pid = self.companion.pid
+        state.problems += (self.upkeep.problem,) if self.upkeep.problem else ()
+        state.requests = dict(self.server.requests)
+        return state
+
+    def barrier(self) -> None:
+        """syncfs queues every dirty mapped page but does not wait; a request behind them does."""
+        handlers, start = self.server.handlers, True
+        for _ in range(1000):
+            before = handlers.mapped_writes
+            self.companion.flush(self.path, start=start)
+            if handlers.mapped_writes - before < _SHORT_QUEUE:
+                break
+            start = False
+        if lost := handlers.lost_mapped_write:
+            handlers.lost_mapped_write = None
+            raise StorageFailed(
+                f"Changes to a mapped file could not be stored: {lost.strerror}.",
+                hint="Check the files that programs had mapped, then try again.",
+            )
+
+    def switch(self, request: Switch) -> Switched:
+        stale: set[int] = set()
+
+        def find_stale(transition: Transition) -> None:
+            if not transition.replaced:
+                return
+            held = processes.open_files(self.mounted, [self.path, self.workspace_path])
+            old = [file for file in held if file.node in transition.replaced]
+            stale.update(file.pid for file in old)
+            # SQLite, for one, would copy rolled-back rows from its old WAL into the main file.
+            writers = {file.pid for file in old if file.writable}
+            transition.detach_also(f.node for f in held if f.writable and f.pid in writers)
+            transition.attributes.update(file.node for file in old)
+
+        with self._switching:
+            self.barrier()
+            with self.branch.paused():
+                switched, transition = switch(self.branch, request, find_stale)
+                invalidate.begin(self.server, transition)
+            invalidate.finish(self.server, transition, self.companion.notify)
+        named = tuple((pid, processes.command_of(pid)) for pid in sorted(stale))
+        return structs.replace(switched, stale=named)
+
+    def unmount(self, caller: int = 0, *, insist: bool = False) -> list[str]:
+        """Detach the mount and hand the branch back. `insist` does not wait for its users."""
+        with self._switching:
+            if self.closed.is_set():
+                return []
+            self._detach(caller, insist)
+            self.upkeep.stop()
+            self.control.stop()
+            try:
+                return self._hand_back()
+            finally:
+                self.branch.close()
+                os.close(self.options.lock)
+                self.closed.set()
+
+    def _serve(self) -> None:
+        try:
+            self.server.serve()
+        except BaseException:
+            logger.exception("The request loop failed. The log has every write that returned.")
+            os._exit(1)
+        self.ended.set()
+        with suppress(Error):
+            for notice in self.unmount():  # Someone used umount.
+                logger.warning("%s", notice)
+
+    def _detach(self, caller: int, insist: bool) -> None:
+        if not any(
+            found.id == self.mounted.id for found in table.of_branch(self.branch.folder.name)
+        ):
+            return
+        if self.ended.is_set():
+            device.unmount(self.path, dead=True)
+            return
+        deadline = time.monotonic() + _BUSY_SECONDS  # A process that is exiting takes a moment.
+        while not device.unmount(self.path):
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.02)
+        else:
+            return
+        working, mapping = processes.working_in(self.path), processes.mapping(self.mounted.device)
+        working.discard(os.getpid())
+        # A cowfs that is installed in the workspace would otherwise be in its own way.
+        if not insist and (mapping != {caller} or working):
+            users = processes.listed(working | mapping) or "a process that cowfs cannot see"
+            raise Busy(
+                f"{quoted(self.path)} is in use by {users}.",
+                hint="Leave the folder (`cd ..`) and stop those programs, then unmount again.",
+            )
+        with suppress(Error):
+            self.barrier()
+        self.lingering = True
+        device.unmount(self.path, lazy=True)
+
+    def _hand_back(self) -> list[str]:
+        branch = self.branch
+        with branch.lock:
+            branch.files.read_only = True
+        branch.autosave("unmount")
+        branch.seal(compact=True)
+        if self.folder is None:
+            return []
+        self.folder.reveal(branch)
+        return self.folder.notices

@@ -1,0 +1,283 @@
+"""A workspace's own folder: its plain files, hidden while the mount is over them.
+
+The workspace's row records each intent, so whoever comes next resumes after a crash:
+
+    phase "plain"    the files are in place, and hold `plain_root`
+    phase "moving"   some are in place and some hidden; the cure is to bring them all up
+    phase "hidden"   all are hidden, and the store has the current files
+
+If `plain_root` is not the branch's root, a write-back is due.
+"""
+
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from stat import S_IMODE, S_ISDIR, S_IWUSR
+from typing import Self
+
+from msgspec import structs
+
+from cowfs import rows as tables
+from cowfs.errors import Busy, Error, Refused
+from cowfs.history.diff import Delta, equivalent, real_deltas
+from cowfs.history.restore import carry
+from cowfs.mount import plain, table
+from cowfs.mount.ingest import Scan
+from cowfs.mount.plain import Progress, Stamps
+from cowfs.mount.writeback import WriteBack
+from cowfs.rows import MAIN, Label
+from cowfs.text import printable, quoted
+from cowfs.tree.branch import LiveBranch
+from cowfs.tree.editor import empty_tree
+from cowfs.tree.inode import ROOT
+from cowfs.tree.sealed import SealedTree
+from cowfs_store import disk
+from cowfs_store.store import Store
+
+HIDDEN, NOTE = ".cowfs-files-{}", "COWFS-README-{}.txt"
+_NOTE_TEXT = """\
+This folder is a cowfs workspace, and you are not seeing its files.
+
+If you entered it before it was mounted, run:  cd .
+If the mount is gone (after a reboot, say), your current files are safe in the store
+{store}
+and either of these, run here, brings them back:
+
+    cowfs --store {store} mount      (then: cd .)
+    cowfs --store {store} unmount    (to make this an ordinary folder again)
+
+Without cowfs, the folder {hidden} holds the files as they were when the
+mount began. Later changes are only in the store.
+"""
+
+
+def refuse_mounts_inside(folder: Path) -> None:
+    for mount in table.mounts():
+        if mount.path != folder and mount.path.is_relative_to(folder):
+            raise Refused(
+                f"{quoted(mount.path)} is another mount inside the workspace.",
+                hint="Unmount it first: cowfs would hide it, and could not save it.",
+            )
+
+
+class Folder:
+    """The caller holds the main branch's lock. Open it while nothing is mounted there."""
+
+    def __init__(self, store: Store, workspace: str, progress: Progress | None = None) -> None:
+        self.store, self.workspace, self.progress = store, workspace, progress
+        self.notices: list[str] = []
+        with store.catalogue.reading(workspace) as rows:
+            self.row = tables.get_workspace(rows)
+            home = tables.branch_folder(store, tables.get_branch(rows, MAIN))
+        self._stamps_path = home / "stamps"
+        self._hidden, self._note = (name.format(workspace).encode() for name in (HIDDEN, NOTE))
+        with disk.explained("open the workspace's folder"):
+            self._top = os.open(self.row.folder, plain.FOLDER)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._top)
+
+    @cached_property
+    def stamps(self) -> Stamps:
+        return Stamps(self._stamps_path)
+
+    def catch_up(self, branch: LiveBranch) -> None:
+        """Finish interrupted work, then take in the edits made to the plain files."""
+        refuse_mounts_inside(self.row.folder)
+        if self.row.phase == "moving":
+            self._bring_up()
+        if self.row.plain_root != branch.base.root:
+            self.write_back(branch, self._top, scan_first=True)
+        with branch.paused():
+            old = branch.base
+            new = self._scan(self._top, old, branch.files.layer.next_inode)
+            if new.root != old.root:
+                with self.store.publishing(self.workspace) as rows:
+                    next_inode = max(branch.files.layer.next_inode, new.next_inode())
+                    row = tables.get_branch(rows, MAIN)
+                    row = structs.replace(row, root=new.root, next_inode=next_inode)
+                    rows.put(tables.BRANCH, MAIN, row)
+                    tables.update_workspace(rows, plain_root=new.root)
+                self.row = structs.replace(self.row, plain_root=new.root)
+                branch.install(row, branch.head, new)
+                if any(real_deltas(old, new)):
+                    branch.note_outside_edits()
+        self.stamps.save()
+
+    def write_back(self, branch: LiveBranch, top: int | None = None, *, scan_first: bool) -> None:
+        """Make the plain files hold the branch's sealed tree, saving any that are news to it."""
+        top = self._top if top is None else top
+        with self.store.objects.writing(), disk.explained("write the files back"):
+            known, wanted = self._tree(self.row.plain_root), branch.base
+            for attempts_left in (2, 1, 0):
+                found = known
+                if scan_first:
+                    found = self._scan(top, known, branch.files.layer.next_inode)
+                    self._save_aside(found, _unexplained(known, found, wanted))
+                writer = WriteBack(top, found, wanted, self.stamps, self.progress)
+                try:
+                    writer.run(own_top=top == self._top)
+                    break
+                except Busy:
+                    if not attempts_left:
+                        raise
+                    scan_first = True
+            if writer.incomplete:
+                self.notices.append(
+                    "This user or filesystem could not set the owner, xattrs or type of "
+                    f"{_some(writer.incomplete)}. The checkpoints still hold them."
+                )
+            self._record(plain_root=wanted.root)
+        self.stamps.save()
+
+    def hide(self) -> None:
+        """Leave only a note, so that nobody who looks beneath the mount takes old files for new."""
+        self._record(phase="moving")
+        try:
+            with disk.explained("move the plain files aside"):
+                names = self._names(self._top)
+                os.mkdir(self._hidden, 0o700, dir_fd=self._top)
+                self._write_note()
+                with self._hidden_folder() as hidden:
+                    self._move(names, self._top, hidden)
+        except Error:
+            self._bring_up()
+            raise
+        self._record(phase="hidden")
+
+    def reveal(self, branch: LiveBranch) -> None:
+        """Make the folder plain and current again."""
+        branch.seal(compact=True)
+        self.save_strays()
+        with disk.explained("open the hidden folder"):
+            if not self._is_present(self._hidden):
+                # Someone cleared the folder. The store has every file, so write them all.
+                with self.store.objects.writing():
+                    self._record(plain_root=empty_tree(self.store.forest).root)
+                os.mkdir(self._hidden, 0o700, dir_fd=self._top)
+            with self._hidden_folder() as hidden:
+                self.write_back(branch, hidden, scan_first=True)
+        self._record(phase="moving")
+        self._bring_up()
+
+    def save_strays(self, names: Sequence[bytes] | None = None) -> None:
+        """Save, report and then remove what was put beside the hidden folder."""
+        if not (names := self._names(self._top) if names is None else names):
+            return
+        refuse_mounts_inside(self.row.folder)
+        with self.store.objects.writing(), disk.explained("save what lay beneath the mount"):
+            nothing, stamps = empty_tree(self.store.forest), Stamps(None)
+            found = Scan(self._top, nothing, 0, stamps, self.progress).run(
+                only=names, own_top=False
+            )
+            self._save_aside(found, list(real_deltas(nothing, found)))
+            WriteBack(self._top, found, nothing, stamps, None).run(own_top=False)
+
+    def _bring_up(self) -> None:
+        with disk.explained("move the plain files back"):
+            if self._is_present(self._hidden):
+                with self._hidden_folder() as hidden:
+                    names = self._names(hidden)
+                    self.save_strays([name for name in names if self._is_present(name)])
+                    self._move(names, hidden, self._top)
+                os.rmdir(self._hidden, dir_fd=self._top)
+            with suppress(FileNotFoundError):
+                os.unlink(self._note, dir_fd=self._top)
+            tree = self._tree(self.row.plain_root)
+            writer = WriteBack(self._top, tree, tree, self.stamps, None)
+            writer.set_attributes(self._top, b"", tree.inode(ROOT))
+            os.fsync(self._top)
+        self._record(phase="plain")
+
+    def _move(self, names: list[bytes], source: int, destination: int) -> None:
+        tree = self._tree(self.row.plain_root)
+        for name in names:
+            before = os.lstat(name, dir_fd=source)
+            locked = S_ISDIR(before.st_mode) and not before.st_mode & S_IWUSR
+            if locked:  # Moving a folder rewrites its "..".
+                os.chmod(name, S_IMODE(before.st_mode) | S_IWUSR, dir_fd=source)
+            os.rename(name, name, src_dir_fd=source, dst_dir_fd=destination)
+            if locked:
+                os.chmod(name, S_IMODE(before.st_mode), dir_fd=destination)
+            # A move changes ctime. Carry the stamp over, or the file would be read again.
+            if (inode := tree.at(name)) and Stamps.of(before, inode) in self.stamps.known:
+                after = os.lstat(name, dir_fd=destination)
+                if (after.st_size, after.st_mtime_ns) == (before.st_size, before.st_mtime_ns):
+                    self.stamps.known.add(Stamps.of(after, inode))
+        os.fsync(destination)
+        os.fsync(source)
+        self.stamps.save()
+
+    def _save_aside(self, found: SealedTree, news: list[Delta]) -> None:
+        if not news:
+            return
+        with self.store.catalogue.reading(self.workspace) as rows:
+            head = tables.get_checkpoint(rows, tables.get_branch(rows, MAIN).head)
+        with suppress(Error):  # Laid over the head, it shows as just those changes.
+            found = carry(self._tree(bytes.fromhex(head.root)), found, news, 0)
+        label = Label(kind="side", message="written to the plain folder, outside cowfs")
+        side = tables.new_checkpoint(label, MAIN, (head,), found.root)
+        with self.store.publishing(self.workspace) as rows:
+            tables.add_checkpoint(rows, side)
+        self.notices.append(
+            f"{_some([delta.path for delta in news])} changed in the plain folder while the store "
+            f"held the current files. That is saved as checkpoint {side.id} and not merged: "
+            f"see `cowfs show {side.id}`, and take what you want with `cowfs restore`."
+        )
+
+    def _scan(self, top: int, tree: SealedTree, floor: int) -> SealedTree:
+        return Scan(top, tree, floor, self.stamps, self.progress).run(own_top=top == self._top)
+
+    def _write_note(self) -> None:
+        store = shlex.quote(str(self.store.path))
+        text = os.fsencode(_NOTE_TEXT.format(store=store, hidden=self._hidden.decode()))
+        note = os.open(self._note, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644, dir_fd=self._top)
+        try:
+            disk.write(note, (text,), len(text), 0)
+            disk.sync(note)
+        finally:
+            os.close(note)
+
+    @contextmanager
+    def _hidden_folder(self) -> Iterator[int]:
+        fd = plain.open_below(self._top, self._hidden)
+        try:
+            yield fd
+        finally:
+            os.close(fd)
+
+    def _names(self, fd: int) -> list[bytes]:
+        return sorted(set(map(os.fsencode, os.listdir(fd))) - {self._hidden, self._note})
+
+    def _is_present(self, name: bytes) -> bool:
+        return os.access(name, os.F_OK, dir_fd=self._top, follow_symlinks=False)
+
+    def _tree(self, root: bytes) -> SealedTree:
+        return SealedTree(self.store.forest, root)
+
+    def _record(self, **changes: object) -> None:
+        with self.store.publishing(self.workspace) as rows:
+            tables.update_workspace(rows, **changes)
+        self.row = structs.replace(self.row, **changes)
+
+
+def _unexplained(known: SealedTree, found: SealedTree, wanted: SealedTree) -> list[Delta]:
+    """What is neither the old state nor a step toward the new."""
+    return [
+        delta
+        for delta in real_deltas(known, found)
+        if not delta.path.rpartition(b"/")[2].startswith(plain.TEMPORARY)
+        and not equivalent(found, delta.new, wanted, target := wanted.at(delta.path))
+        and not (delta.new and delta.new.is_folder and target and target.is_folder)
+    ]
+
+
+def _some(paths: list[bytes]) -> str:
+    shown = ", ".join(printable(path or b".") for path in paths[:5])
+    return shown + (f" and {len(paths) - 5} more" if len(paths) > 5 else "")

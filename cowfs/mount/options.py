@@ -1,0 +1,22 @@
+"""What the mount process is told when it starts."""
+
+from msgspec import Struct
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    store: bytes
+    workspace: str
+    branch: str
+    folder: bytes
+    in_place: bool
+    """Whether the folder holds the branch's plain files, to be hidden and later written back."""
+    allow_other: bool = False
+    temporary: bool = False
+    """`run` made the mount, and the last `run` to finish takes it away."""
+    foreground: bool = False
+    lock: int = -1
+    """The descriptor that holds the branch's lock."""
+    report: int = -1
+    """The socket on which to say that the mount is ready, or why not."""
+    announce: bool = False
+    """Print the path, store and pid as JSON when ready."""

@@ -1,0 +1,189 @@
+"""Reach whoever owns a branch: its mount process, or, holding the lock, this process."""
+
+import fcntl
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Protocol, TypeVar, cast
+
+from cowfs import rows as tables
+from cowfs.errors import DeadMount, Error, NotFound
+from cowfs.history.switch import Switch
+from cowfs.mount import channel, table
+from cowfs.mount.channel import Channel, Gone
+from cowfs.mount.folder import Folder
+from cowfs.mount.plain import Progress
+from cowfs.mount.service import LOCK, SOCKET, Request, Service, TakeCheckpoint, Unmount
+from cowfs.text import quoted
+from cowfs.tree.branch import LiveBranch
+from cowfs_store import disk
+from cowfs_store.store import Store
+
+logger = logging.getLogger("cowfs")
+T = TypeVar("T")
+
+
+class Owner(Protocol):
+    def ask(self, request: Request, reply: type[T]) -> T: ...
+
+
+class Remote:
+    def __init__(self, connection: Channel) -> None:
+        self.connection = connection
+        self.sound = True
+
+    def ask(self, request: Request, reply: type[T]) -> T:
+        self.sound = False  # An interrupted exchange would leave its reply for the next.
+        try:
+            result = self.connection.ask(request, reply)
+        except Gone:
+            raise DeadMount(
+                "The mount process ended during the request.",
+                hint="Run `cowfs mount` to recover; no write that returned is lost.",
+            ) from None
+        self.sound = not isinstance(request, Unmount)
+        return result
+
+
+class Local:
+    """Owns an unmounted branch for one command. The caller holds the branch's lock."""
+
+    def __init__(self, branch: LiveBranch, folder: Folder | None, refusal: Error | None) -> None:
+        self.branch, self.folder = branch, folder
+        self.refusal = refusal
+        """Why the files cannot be changed or saved now. History can still be read."""
+
+    def ask(self, request: Request, reply: type[T]) -> T:
+        if self.refusal and isinstance(request, TakeCheckpoint | Switch):
+            raise self.refusal
+        result = Service(self.branch).handle(request)
+        if isinstance(request, TakeCheckpoint):
+            self.branch.seal(compact=True)
+        elif self.folder and self.folder.row.plain_root != self.branch.base.root:
+            self.folder.write_back(self.branch, scan_first=False)
+        return cast(T, result)
+
+
+class Access:
+    """One branch's owner, for any number of threads."""
+
+    def __init__(self, store: Store, workspace: str, branch: tables.BranchRow) -> None:
+        self.store, self.workspace = store, workspace
+        self.name, self.id = branch.name, branch.id
+        self.home = tables.branch_folder(store, branch)
+        self._idle: list[Channel] = []
+        self._current = threading.local()
+
+    @contextmanager
+    def owner(self, progress: Progress | None = None, *, scan: bool = True) -> Iterator[Owner]:
+        """Blocks may nest. Without `scan` a plain folder is left alone, and cannot be changed."""
+        if current := getattr(self._current, "owner", None):
+            yield current
+            return
+        with ExitStack() as stack:
+            found = stack.enter_context(self.mount_or_lock())
+            owner = stack.enter_context(self.local(progress, scan)) if type(found) is int else found
+            self._current.owner = owner
+            try:
+                yield cast(Owner, owner)
+            finally:
+                self._current.owner = None
+
+    @contextmanager
+    def mount_or_lock(self, *, wait: bool = True) -> Iterator[Remote | int | None]:
+        """The mount process if one runs; otherwise the descriptor of the lock, now held.
+
+        None only without `wait`, when another command holds the lock.
+        """
+        while True:
+            if connection := self._connect():
+                remote = Remote(connection)
+                try:
+                    yield remote
+                finally:
+                    if remote.sound:
+                        self._idle.append(connection)
+                return
+            if (lock := self._try_lock()) is not None:
+                try:
+                    yield lock
+                finally:
+                    os.close(lock)
+                return
+            if not wait:
+                yield None
+                return
+            time.sleep(0.005)
+
+    @contextmanager
+    def local(self, progress: Progress | None, scan: bool) -> Iterator[Local]:
+        """Open the branch here. The caller holds its lock."""
+        with ExitStack() as stack:
+            branch = LiveBranch(self.store, self.workspace, self.name)
+            stack.callback(branch.close)
+            folder, refusal = None, self.why_unusable()
+            if self.name == tables.MAIN and not refusal and not scan:
+                refusal = Error("The plain folder has not been read.")
+            elif self.name == tables.MAIN and not refusal:
+                folder = stack.enter_context(Folder(self.store, self.workspace, progress))
+                stack.callback(lambda: report(folder.notices))
+                branch.seal(compact=True)
+                folder.catch_up(branch)
+                stack.callback(_save_outside_edits, branch)
+            yield Local(branch, folder, refusal)
+
+    def why_unusable(self) -> Error | None:
+        """For a branch with no live mount: what stands between the user and its files."""
+        with self.store.catalogue.reading(self.workspace) as rows:
+            workspace = tables.get_workspace(rows)
+        left = table.of_branch(self.id)
+        if left or (self.name == tables.MAIN and workspace.phase == "hidden"):
+            return dead_mount(left[0].path if left else workspace.folder)
+        if self.name == tables.MAIN and not workspace.folder.is_dir():
+            return NotFound(
+                f"The workspace's folder {quoted(workspace.folder)} is gone.",
+                hint="Create it again, then `cowfs rollback` in it brings the files back.",
+            )
+        return None
+
+    def _connect(self) -> Channel | None:
+        with suppress(IndexError):
+            while not (connection := self._idle.pop()).is_open():
+                connection.close()
+            return connection
+        return channel.connect(self.home / SOCKET)
+
+    def _try_lock(self) -> int | None:
+        with self.store.catalogue.reading(self.workspace) as rows:
+            if tables.get_branch(rows, self.name).id != self.id:
+                raise NotFound(f"Branch {self.name!r} has been deleted.", "Open it again.")
+        with disk.explained("lock the branch"):
+            disk.make_folder(self.home)
+            lock = os.open(self.home / LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(lock)
+            return None
+        return lock
+
+
+def dead_mount(folder: Path) -> DeadMount:
+    return DeadMount(
+        f"The mount at {quoted(folder)} is dead. Its files are safe in the store.",
+        hint="Run `cowfs mount` to bring it back, or `cowfs unmount` for an ordinary folder.",
+    )
+
+
+def report(notices: list[str]) -> None:
+    while notices:
+        logger.warning("%s", notices.pop(0))
+
+
+def _save_outside_edits(branch: LiveBranch) -> None:
+    branch.autosave("edits made while unmounted")
+    branch.seal(compact=True)

@@ -1,0 +1,100 @@
+"""Tools for the plain folder. It is reached by descriptor, so this also works beneath a mount."""
+
+import ctypes
+import errno
+import os
+import time
+from array import array
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from cowfs.tree.inode import Inode
+
+Progress = Callable[[str, int, int], None]
+"""Told what is being done, and how many items and bytes so far."""
+
+FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+TEMPORARY = b".cowfs-tmp-"
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def syncfs(fd: int) -> int:
+    """Returns the errno, or 0."""
+    return ctypes.get_errno() if _libc.syncfs(fd) else 0
+
+
+def open_below(top: int, path: bytes) -> int:
+    """Open a folder by its relative path, of any length, never through a symlink."""
+    fd = os.open(".", FOLDER, dir_fd=top)
+    for name in filter(None, path.split(b"/")):
+        try:
+            child = os.open(name, FOLDER, dir_fd=fd)
+        finally:
+            os.close(fd)
+        fd = child
+    return fd
+
+
+def by_descriptor(folder: int, name: bytes) -> bytes:
+    """A path for the calls that take no `dir_fd`."""
+    return b"/proc/self/fd/%d/%s" % (folder, name)
+
+
+def read_xattrs(file: int | bytes) -> tuple[tuple[bytes, bytes], ...]:
+    follow = isinstance(file, int)
+    try:
+        names = sorted(map(os.fsencode, os.listxattr(file, follow_symlinks=follow)))
+    except OSError as error:
+        if error.errno != errno.EOPNOTSUPP:
+            raise
+        return ()
+    return tuple((name, os.getxattr(file, name, follow_symlinks=follow)) for name in names)
+
+
+class Stamps:
+    """Remembers which plain file was found equal to which inode, so that a scan need not read it.
+
+    A stamp covers both sides, so an old or lost one costs a read and never a wrong answer.
+    """
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        stored = array("q")
+        with suppress(OSError, ValueError):
+            stored.frombytes(path.read_bytes() if path else b"")
+        self.known = set(stored)
+        self._loaded = len(self.known), sum(self.known)
+
+    @staticmethod
+    def of(found: os.stat_result, inode: Inode) -> int:
+        # Unlike mtime, ctime cannot be set back.
+        plain = (found.st_ino, found.st_ctime_ns, found.st_mtime_ns, found.st_size)
+        return hash((*plain, inode.ino, inode.ctime))
+
+    @staticmethod
+    def is_settled(found: os.stat_result, since: int) -> bool:
+        """Whether a write after `since` would surely have given the file another ctime."""
+        tick = 10_000_000 if found.st_ctime_ns % 1_000_000_000 else 2_000_000_000
+        return found.st_ctime_ns < since - tick
+
+    def save(self) -> None:
+        if self._path and self._loaded != (len(self.known), sum(self.known)):
+            with suppress(OSError):
+                self._path.write_bytes(array("q", self.known).tobytes())
+
+
+class Meter:
+    """Passes progress on, a few times a second."""
+
+    def __init__(self, doing: str, progress: Progress | None) -> None:
+        self._doing, self._progress = doing, progress
+        self._items = self._bytes = 0
+        self._next = time.monotonic() + 0.2
+
+    def add(self, items: int, size: int) -> None:
+        self._items += items
+        self._bytes += size
+        if self._progress and (now := time.monotonic()) >= self._next:
+            self._next = now + 0.1
+            self._progress(self._doing, self._items, self._bytes)

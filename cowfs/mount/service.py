@@ -1,0 +1,117 @@
+"""What the owner of a branch does for others: the mount process, or a command if none runs."""
+
+from msgspec import Struct
+
+from cowfs.errors import Error
+from cowfs.history.switch import Switch, Switched, switch
+from cowfs.rows import Label
+from cowfs.tree.branch import LiveBranch
+from cowfs_store.chunks import Digest
+
+SOCKET, LOCK = "control", "lock"
+"""In the branch's folder."""
+
+
+class TakeCheckpoint(Struct, tag=True):
+    """Replies with the `Checkpoint`."""
+
+    label: Label
+    only_if_changed: bool = False
+
+
+class Seal(Struct, tag=True):
+    """Bring the branch's checkpoints into the catalogue. Replies with its `State`."""
+
+    everything: bool = False
+    """Also what was written since, so that `State.root` is the files as they are now."""
+    compact: bool = False
+    """Also leave no log behind."""
+
+
+class Inspect(Struct, tag=True):
+    """Replies with the `State`, and does no work."""
+
+
+class Held(Struct, tag=True):
+    """Replies with `Holdings`. It never waits for the gc lock."""
+
+
+class Reload(Struct, tag=True):
+    """Read the settings again."""
+
+
+class Stay(Struct, tag=True):
+    """A mount that `run` made is now wanted for good."""
+
+
+class Unmount(Struct, tag=True):
+    """Replies with notices for the user."""
+
+    caller: int = 0
+
+
+Request = TakeCheckpoint | Seal | Inspect | Held | Reload | Stay | Unmount | Switch
+
+
+class State(Struct):
+    head: str
+    root: Digest
+    next_inode: int
+    path: bytes | None = None
+    """Where the branch is mounted."""
+    pid: int | None = None
+    sealer_pid: int | None = None
+    helper_pid: int | None = None
+    temporary: bool = False
+    problems: tuple[str, ...] = ()
+    requests: dict[int, int] = {}
+    """How many kernel requests were served, by opcode."""
+
+
+class Holdings(Struct):
+    roots: list[Digest]
+    chunks: list[Digest]
+
+
+class Service:
+    def __init__(self, branch: LiveBranch) -> None:
+        self.branch = branch
+
+    def handle(self, request: Request) -> object:
+        branch = self.branch
+        match request:
+            case TakeCheckpoint(label, only_if_changed):
+                self.barrier()
+                return branch.checkpoint(label, only_if_changed=only_if_changed)
+            case Seal(everything, compact):
+                if everything or compact:
+                    self.barrier()
+                if everything or compact or branch.last_mark > branch.sealed:
+                    branch.seal(compact=compact)
+                return self.state()
+            case Inspect():
+                return self.state()
+            case Held():
+                return Holdings(*branch.held())
+            case Switch():
+                return self.switch(request)
+            case Reload() | Stay():
+                return None
+        raise Error(f"Branch {branch.name!r} is not mounted.")
+
+    def barrier(self) -> None:
+        """Bring in what programs have changed through shared mappings."""
+
+    def switch(self, request: Switch) -> Switched:
+        with self.branch.paused():
+            return switch(self.branch, request)[0]
+
+    def state(self) -> State:
+        branch = self.branch
+        state = State(branch.head.id, branch.base.root, branch.files.layer.next_inode)
+        if failure := branch.log.failure:
+            state.problems += (
+                f"The branch is read-only, since the disk failed a sync ({failure.strerror}). "
+                "Check the disk, then unmount and mount again.",
+            )
+        return state

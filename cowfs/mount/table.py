@@ -1,0 +1,60 @@
+"""The kernel's list of mounts. A cowfs mount names its store and branch there."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote_from_bytes, unquote_to_bytes
+
+
+class Source(NamedTuple):
+    """Shown as `cowfs:<store, percent-encoded>:<workspace id>:<branch id>`."""
+
+    store: Path
+    workspace: str
+    branch: str
+
+    def encode(self) -> str:
+        return f"cowfs:{quote_from_bytes(bytes(self.store))}:{self.workspace}:{self.branch}"
+
+
+class Mounted(NamedTuple):
+    id: int
+    device: int
+    path: Path
+    type: str
+    source: Source | None
+    """None unless it is a cowfs mount."""
+
+
+def mounts(process: int | str = "self") -> list[Mounted]:
+    """Oldest first. Reading it never touches a mount, so a dead one cannot hang it."""
+    return [_parse(line) for line in Path(f"/proc/{process}/mountinfo").read_bytes().splitlines()]
+
+
+def holding(path: Path) -> Mounted | None:
+    """The innermost cowfs mount at or above a resolved path."""
+    found = [mount for mount in mounts() if mount.source and path.is_relative_to(mount.path)]
+    return max(reversed(found), key=lambda mount: len(mount.path.parts), default=None)
+
+
+def of_branch(branch_id: str) -> list[Mounted]:
+    return [mount for mount in mounts() if mount.source and mount.source.branch == branch_id]
+
+
+def filesystem_type(path: Path) -> str:
+    found = [mount for mount in mounts() if path.is_relative_to(mount.path)]
+    return max(reversed(found), key=lambda mount: len(mount.path.parts)).type if found else ""
+
+
+def _parse(line: bytes) -> Mounted:
+    fields = line.split(b" ")
+    kind, name = fields[fields.index(b"-") + 1 :][:2]
+    major, minor = fields[2].split(b":")
+    path = re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), fields[4])
+    source = None
+    if found := re.fullmatch(rb"cowfs:([^:]+):(\w+):(\w+)", name):
+        store = Path(os.fsdecode(unquote_to_bytes(found[1])))
+        source = Source(store, found[2].decode(), found[3].decode())
+    device = os.makedev(int(major), int(minor))
+    return Mounted(int(fields[0]), device, Path(os.fsdecode(path)), os.fsdecode(kind), source)

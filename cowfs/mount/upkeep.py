@@ -1,0 +1,136 @@
+"""Background work that bounds what is unsynced, unsealed and unsaved. Idle, it does nothing."""
+
+import logging
+import threading
+from collections.abc import Callable
+from time import monotonic, sleep
+
+from cowfs import settings
+from cowfs.errors import Error
+from cowfs.settings import timer
+from cowfs.times import parse_span
+from cowfs.tree.branch import LiveBranch
+
+logger = logging.getLogger("cowfs")
+
+_STEP = 1 << 20  # The request loop reports after this much log.
+_TICK = 0.25
+_SYNC_BYTES, _SYNC_SECONDS, _MAX_UNSYNCED = 8 << 20, 1.0, 64 << 20
+_SEAL_BYTES, _MAX_UNSEALED_BYTES = 256 << 20, 2 << 30
+_SEAL_CHANGES, _MAX_UNSEALED_CHANGES = 50_000, 200_000
+_QUIET_SECONDS, _SEAL_SECONDS, _RETRY_SECONDS = 0.5, 10.0, 2.0
+
+
+class Upkeep:
+    def __init__(self, branch: LiveBranch, barrier: Callable[[], None]) -> None:
+        self.branch = branch
+        self.watermark = 0
+        self.problem = ""
+        """Why the last background seal or checkpoint failed."""
+        self.interval = 0.0
+        self._barrier = barrier
+        self._sync_due, self._sync_now = threading.Event(), threading.Event()
+        self._stirred = threading.Event()
+        self._progress = threading.Condition()
+        self._stopped = False
+        self.reload()
+
+    def reload(self) -> None:
+        section = settings.load(self.branch.store.path, self.branch.workspace, timer.Section)
+        self.interval = parse_span(section.interval).total_seconds()
+        self.stir()
+
+    def start(self) -> None:
+        for work in self._sync_forever, self._tend_forever:
+            threading.Thread(target=work, daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self.stir()
+
+    def stir(self) -> None:
+        """There may be something new to seal."""
+        self._stirred.set()
+
+    def keep_pace(self) -> None:
+        """Wake the background work, and hold requests back if it has fallen far behind."""
+        log = self.branch.log
+        self.watermark = log.position + _STEP
+        self._sync_due.set()
+        self.stir()
+        unsynced = log.position - log.synced
+        if unsynced >= _MAX_UNSYNCED:
+            self._sync()
+        elif unsynced >= _SYNC_BYTES:
+            self._sync_now.set()
+        with self._progress:
+            while self._is_far_behind() and not self.problem and not self._stopped:
+                self._progress.wait(_TICK)
+
+    def _is_far_behind(self) -> bool:
+        branch = self.branch
+        return (
+            branch.log.position - branch.sealed >= _MAX_UNSEALED_BYTES
+            or branch.unsealed_changes >= _MAX_UNSEALED_CHANGES
+        )
+
+    def _sync(self) -> None:
+        try:
+            self.branch.log.sync()
+        except OSError as error:
+            if not self._stopped:
+                logger.error("The log cannot be synced, so the branch is read-only: %s", error)
+
+    def _sync_forever(self) -> None:
+        while not self.branch.log.failure:
+            self._sync_due.wait()
+            self._sync_now.wait(_SYNC_SECONDS)
+            self._sync_due.clear()
+            self._sync_now.clear()
+            with self.branch.lock:
+                self.watermark = self.branch.log.position + 1  # The next change reports.
+            self._sync()
+
+    def _tend_forever(self) -> None:
+        branch = self.branch
+        seen, quiet_since = -1, monotonic()
+        unsaved_since = unsealed_since = None
+        while not self._stopped:
+            self._stirred.clear()
+            now, position = monotonic(), branch.log.position
+            if position != seen:
+                seen, quiet_since = position, now
+            unsaved_since = (unsaved_since or now) if branch.unsaved and self.interval else None
+            worth_sealing = branch.last_mark > branch.sealed or position - branch.sealed >= _STEP
+            unsealed_since = (unsealed_since or now) if worth_sealing else None
+            if unsaved_since and now - unsaved_since >= self.interval:
+                unsaved_since = None
+                self._attempt(self._autosave)
+            elif unsealed_since and (
+                now - quiet_since >= _QUIET_SECONDS
+                or (branch.last_mark > branch.sealed and now - unsealed_since >= _SEAL_SECONDS)
+                or position - branch.sealed >= _SEAL_BYTES
+                or branch.unsealed_changes >= _SEAL_CHANGES
+            ):
+                unsealed_since = None
+                self._attempt(lambda: branch.seal(background=True))
+            elif unsealed_since:
+                sleep(_TICK)
+            else:
+                self._stirred.wait(unsaved_since + self.interval - now if unsaved_since else None)
+
+    def _autosave(self) -> None:
+        self._barrier()
+        self.branch.autosave()
+
+    def _attempt(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+            self.problem = ""
+        except Exception as error:
+            if str(error) != self.problem and not self._stopped:
+                logger.error("%s", error, exc_info=not isinstance(error, Error))
+            self.problem = str(error) or repr(error)
+            sleep(_RETRY_SECONDS)
+        with self._progress:
+            self._progress.notify_all()

@@ -1,0 +1,65 @@
+"""Every test gets a scratch HOME and store, and a clean-up that forces its mounts away."""
+
+import os
+import signal
+from contextlib import suppress
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import cowfs
+from cowfs.fuse import device
+from cowfs.mount import channel, table
+from cowfs.mount.service import SOCKET, Inspect, State
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck]
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def store_path(tmp_path, monkeypatch):
+    (tmp_path / "home").mkdir(exist_ok=True)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("COWFS_HOME", str(tmp_path / "store"))
+    for name in "XDG_DATA_HOME", "XDG_CONFIG_HOME", "NO_COLOR", "FORCE_COLOR":
+        monkeypatch.delenv(name, raising=False)
+    for role in "AUTHOR", "COMMITTER":
+        monkeypatch.setenv(f"GIT_{role}_NAME", "test")
+        monkeypatch.setenv(f"GIT_{role}_EMAIL", "test@example.invalid")
+    start = os.getcwd()
+    yield tmp_path / "store"
+    os.chdir(start)
+    force_unmount_below(tmp_path)
+
+
+def force_unmount_below(folder):
+    for mount in reversed(table.mounts()):
+        if mount.source and mount.path.is_relative_to(folder):
+            found = channel.connect(mount.source.store / "branches" / mount.source.branch / SOCKET)
+            with suppress(channel.Gone, cowfs.Error, ProcessLookupError):
+                if found:
+                    found.socket.settimeout(10)
+                    os.kill(found.ask(Inspect(), State).pid, signal.SIGKILL)
+            with suppress(cowfs.Error):
+                device.unmount(mount.path, dead=True)
+
+
+@pytest.fixture
+def project(tmp_path):
+    """An empty plain folder."""
+    (tmp_path / "project").mkdir()
+    return tmp_path / "project"
+
+
+@pytest.fixture
+def ws(project):
+    """`project`, mounted."""
+    return cowfs.Workspace.mount(project)
+
+
+@pytest.fixture
+def plain_ws(project):
+    """`project` as a workspace that is not mounted, which is quicker to set up."""
+    return cowfs.Workspace.init(project)

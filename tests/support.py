@@ -1,0 +1,104 @@
+"""What many tests share."""
+
+import hashlib
+import json
+import os
+import signal
+import stat
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+BIN = Path(sys.executable).parent
+
+
+def sh(script, cwd, check=True, timeout=90):
+    """Run a bash script that stops at its first failure, with `cowfs` on its PATH."""
+    done = subprocess.run(
+        ["bash", "-ec", script],
+        cwd=cwd,
+        env=os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        errors="surrogateescape",
+        timeout=timeout,
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def cli(*words, cwd, status=0, input=""):
+    """Run the real command. It must exit with `status`, and never with a traceback."""
+    done = subprocess.run(
+        [BIN / "cowfs", *map(os.fspath, words)],
+        cwd=cwd,
+        input=input,
+        capture_output=True,
+        errors="surrogateescape",
+        timeout=90,
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def cli_json(*words, cwd, status=0):
+    cut = words.index("--") if "--" in words else len(words)
+    return json.loads(cli(*words[:cut], "--json", *words[cut:], cwd=cwd, status=status).stdout)
+
+
+def write(folder, files):
+    """Create files from a mapping of relative paths to text or bytes."""
+    for name, content in files.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def texts(folder):
+    """Every file's text by its relative path."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_text() for path in files}
+
+
+def picture(folder, times=True):
+    """All that a rollback must bring back, by path."""
+    result, first_names = {}, {}
+    for path in [folder, *sorted(folder.rglob("*"))]:
+        found, name, content = path.lstat(), str(path.relative_to(folder)), None
+        if stat.S_ISREG(found.st_mode):
+            content = hashlib.sha256(path.read_bytes()).hexdigest()
+        elif stat.S_ISLNK(found.st_mode):
+            content = os.readlink(path)
+        names = os.listxattr(path, follow_symlinks=False)
+        result[name] = (
+            *(found.st_mode, found.st_uid, found.st_gid, found.st_rdev, content),
+            found.st_mtime_ns if times else None,
+            first_names.setdefault(found.st_ino, name),
+            {key: os.getxattr(path, key, follow_symlinks=False) for key in names},
+        )
+    return result
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+def is_running(pid):
+    with suppress(OSError):
+        threads = Path(f"/proc/{pid}/task").glob("*/stat")
+        return any(t.read_text().rpartition(") ")[2][0] not in "ZX" for t in threads)
+    return False
+
+
+def kill(*pids):
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    eventually(lambda: not any(map(is_running, pids)))
