@@ -5,7 +5,9 @@ import io
 import logging
 import os
 import select
-from collections import Counter
+import threading
+from collections import Counter, deque
+from collections.abc import Callable
 from contextlib import suppress
 from time import perf_counter
 from typing import Protocol
@@ -36,25 +38,32 @@ class Server:
         self.pace = pace
         self.handlers = Handlers(branch.files)
         self.requests: Counter[int] = Counter()
+        self.defer: Callable[[Exception], Callable[[], None] | None] = lambda error: None
+        """May give a slow job that cures a handler's failure, such as a download.
+
+        It runs in a thread while other requests go on, and then the request is handled again.
+        """
+        self._cured: deque[bytes] = deque()
+        self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._receive = io.FileIO(device, closefd=False).readinto
+        self._events = select.poll()
+        for source in device, self._bell:
+            self._events.register(source, select.POLLIN)
 
     def serve(self) -> None:
         """Answer requests until the filesystem is unmounted."""
         device, lock, log, pace = self.device, self.branch.lock, self.branch.log, self.pace
         buffer, table, requests = self.handlers.buffer, self.handlers.table, self.requests
-        os.set_blocking(device, False)
-        receive = io.FileIO(device, closefd=False).readinto
-        readable = select.poll()
-        readable.register(device, select.POLLIN)
+        receive, cured = self._receive, self._cured
         unpack, write = p.REQUEST.unpack_from, os.write
+        os.set_blocking(device, False)
         while True:
             try:
-                if not receive(buffer):
-                    deadline = perf_counter() + _SPIN
-                    while not receive(buffer):
-                        if perf_counter() > deadline:
-                            readable.poll()
-                        else:
-                            os.sched_yield()
+                if cured:
+                    request = cured.popleft()
+                    buffer[: len(request)] = request
+                elif not receive(buffer) and not self._wait():
+                    continue
             except FileNotFoundError:  # The caller was interrupted.
                 continue
             except OSError as error:
@@ -71,7 +80,7 @@ class Server:
                         handler(unique, node, size) if handler else p.failure(unique, errno.ENOSYS)
                     )
                 except Exception as error:
-                    reply = self._failure(error, opcode, unique, node)
+                    reply = self._failed(error)
                 if reply:
                     try:
                         write(device, reply)
@@ -79,6 +88,38 @@ class Server:
                         self._reply_refused(error, opcode)
             if log.position >= pace.watermark:
                 pace.keep_pace()
+
+    def _wait(self) -> bool:
+        """Whether a request has been read into the buffer."""
+        receive, buffer = self._receive, self.handlers.buffer
+        deadline = perf_counter() + _SPIN
+        while perf_counter() < deadline:
+            os.sched_yield()
+            if receive(buffer):
+                return True
+        if (self._bell, select.POLLIN) in self._events.poll():
+            os.eventfd_read(self._bell)
+        return False
+
+    def _failed(self, error: Exception) -> bytes | None:
+        size, opcode, unique, node = p.REQUEST.unpack_from(self.handlers.buffer)
+        if job := self.defer(error):
+            request = self.handlers.buffer[:size]
+            threading.Thread(target=self._cure, args=(job, request), daemon=True).start()
+            return None
+        return self._failure(error, opcode, unique, node)
+
+    def _cure(self, job: Callable[[], None], request: bytes) -> None:
+        try:
+            job()
+        except Exception as error:
+            _, opcode, unique, node = p.REQUEST.unpack_from(request)
+            cause = error if isinstance(error, Error) else Error(repr(error))
+            with self.branch.lock, suppress(OSError):
+                os.write(self.device, self._failure(cause, opcode, unique, node) or b"")
+        else:
+            self._cured.append(request)
+            os.eventfd_write(self._bell, 1)
 
     def _failure(self, error: Exception, opcode: int, unique: int, node: int) -> bytes | None:
         code = errno.EIO

@@ -5,7 +5,7 @@ Methods take node ids. The kernel has checked permissions already. Callers hold 
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from stat import S_IFDIR, S_IFREG, S_ISGID, S_ISUID, S_IXGRP
 from time import time_ns
 
@@ -20,6 +20,8 @@ from cowfs_store.disk import Bytes
 
 RENAME_NOREPLACE, RENAME_EXCHANGE = 1, 2
 FALLOC_KEEP_SIZE, FALLOC_PUNCH_HOLE, FALLOC_ZERO_RANGE = 0x01, 0x02, 0x10
+# Removing and truncating are never refused for space: they are how a user gets some back.
+_GROWTH = (records.Create, records.HardLink, records.Write, records.SetXattr, records.Splice)
 _COPY_STEP = 1 << 20
 _SHARE_STEP = 256 << 20
 
@@ -42,6 +44,10 @@ class Filesystem:
         self.changes = 0
         """How many records have changed the tree."""
         self.read_only = False
+        self.admitted = 1 << 64
+        """The log position up to which there is known to be room."""
+        self.admit: Callable[[int], None] = lambda size: None
+        """Asked before that is passed. It raises ENOSPC, or moves `admitted` on."""
         self._orphans = self.nodes.orphans.inodes
 
     # Reading
@@ -267,6 +273,8 @@ class Filesystem:
             raise refusal(errno.EROFS)
         log = self.log
         position = log.position
+        if position + len(data) >= self.admitted and isinstance(record, _GROWTH):
+            self.admit(len(data))
         payload = log.append(record, data)
         try:
             self.layer.apply(record, payload)
@@ -283,6 +291,8 @@ class Filesystem:
         elif self.read_only:
             raise refusal(errno.EROFS)
         else:
+            if data and self.log.position + len(data) >= self.admitted:
+                self.admit(len(data))
             payload = self.log.append(records.Scratch(), data) if data else None
             self.nodes.orphans.apply(record, payload)
 
