@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -17,6 +18,7 @@ from cowfs.api.places import PathLike
 from cowfs.api.session import Session
 from cowfs.errors import Busy, DeadMount, Refused
 from cowfs.fuse import device
+from cowfs.history.branches import is_view
 from cowfs.mount import launch, processes, table
 from cowfs.mount.folder import Folder
 from cowfs.mount.options import Options
@@ -26,6 +28,7 @@ from cowfs.mount.service import Inspect, State, Stay, TakeCheckpoint, Unmount
 from cowfs.rows import MAIN, Checkpoint, Label
 from cowfs.text import quoted
 from cowfs.tree.branch import LiveBranch
+from cowfs_store import disk
 
 logger = logging.getLogger("cowfs")
 THROWAWAY_FILESYSTEMS = ("tmpfs", "ramfs", "overlay")
@@ -79,7 +82,17 @@ class Mounting(Session):
         return workspace
 
     def unmount(self) -> None:
-        """An in-place mount becomes a plain, current folder again. A dead one does too."""
+        """An in-place mount becomes a plain, current folder again. A dead one does too.
+
+        A fork writes nothing out: its files stay in the store.
+        """
+        self._refuse_if_covered()
+        self._detach()
+        if is_view(self.branch):
+            with self._access.mount_or_lock():
+                self._forget_view()
+
+    def _detach(self) -> None:
         with _stepping_out(self.path), self._access.mount_or_lock() as found:
             if isinstance(found, Remote):
                 report(found.ask(Unmount(os.getpid()), list[str]))
@@ -100,6 +113,18 @@ class Mounting(Session):
                 with self._access.local(self.progress, scan=True):
                     pass  # Opening it finishes whatever a crash left half done.
 
+    def _forget_view(self) -> None:
+        """The caller holds the view's lock."""
+        with self._store.catalogue.writing(self.id) as rows:
+            rows.delete(tables.BRANCH, self.branch)
+        self._remove_folders()
+
+    def _remove_folders(self) -> None:
+        """For a branch that has left the catalogue."""
+        shutil.rmtree(self._access.home, ignore_errors=True)
+        with suppress(OSError):
+            places.spare_mount_point(self.store, self._access.id).rmdir()
+
     def _options(self) -> Options:
         return Options(
             store=bytes(self.store),
@@ -107,9 +132,11 @@ class Mounting(Session):
             branch=self.branch,
             folder=bytes(self.path),
             in_place=self.branch == MAIN,
+            read_only=is_view(self.branch),
         )
 
     def _mount(self, options: Options) -> None:
+        self._refuse_if_covered()
         with self._access.mount_or_lock() as found:
             if isinstance(found, Remote):
                 if options.foreground:
@@ -122,6 +149,9 @@ class Mounting(Session):
             self._clear_dead_mounts()
             if options.in_place:
                 self._prepare_folder(options)
+            else:
+                with disk.explained("make the folder to mount at"):
+                    os.makedirs(options.folder, exist_ok=True)
             options = structs.replace(options, lock=found)
             if options.foreground:
                 launch.become(options)
@@ -159,10 +189,14 @@ class Mounting(Session):
     @contextmanager
     def _mounted_for_now(self) -> Iterator[None]:
         """Keep the branch mounted during the block, and leave it as it was found."""
-        with self._rows() as rows:
-            was_hidden = self.branch == MAIN and tables.get_workspace(rows).phase == "hidden"
+        self._refuse_if_covered()
+        if self.branch == MAIN:
+            with self._rows() as rows:
+                was_mounted = tables.get_workspace(rows).phase == "hidden"
+        else:
+            was_mounted = not self.path.is_relative_to(self.store)
         while (hold := self._hold_mount()) is None:
-            self._mount(structs.replace(self._options(), temporary=not was_hidden))
+            self._mount(structs.replace(self._options(), temporary=not was_mounted))
         try:
             yield
         finally:

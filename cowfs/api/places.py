@@ -4,7 +4,7 @@ import errno
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from cowfs import rows as tables
 from cowfs.errors import NotAWorkspace, Refused
@@ -22,6 +22,15 @@ class Place(NamedTuple):
     branch: str
     top: Path
     """The workspace's top folder, as seen from the path that was given."""
+
+
+class Identity(Protocol):
+    """As much of a `Workspace` as the checks here need."""
+
+    id: str
+
+    @property
+    def store(self) -> Path: ...
 
 
 def resolved(path: PathLike) -> Path:
@@ -121,6 +130,53 @@ def refuse_overlap(folder: Path, store: Path) -> None:
             f"The store {quoted(store)} is inside the cowfs mount {quoted(mount.path)}.",
             hint="Choose a store outside it, with --store or COWFS_HOME.",
         )
+
+
+def refuse_destination(workspace: Identity, path: PathLike) -> Path:
+    """Nothing that copies a workspace may lie in it, in a mount of it or in its store.
+
+    Returns the resolved path, which is the one to write to.
+    """
+    target = resolved(path)
+    with Store.open(workspace.store).catalogue.reading(workspace.id) as rows:
+        forbidden = {tables.get_workspace(rows).folder: "the workspace"}
+    for mount in table.mounts():
+        if mount.source and mount.source.workspace == workspace.id:
+            forbidden.setdefault(mount.path, "the workspace's mount at")
+    forbidden[workspace.store] = "the store"
+    for folder, what in forbidden.items():
+        if is_inside(target, folder):
+            raise Refused(
+                f"{quoted(target)} is inside {what} {quoted(folder)}.",
+                hint="Choose a place outside it.",
+            )
+    return target
+
+
+def mount_point(workspace: Identity, path: PathLike) -> Path:
+    """Check that a fork or a checkpoint can be mounted at `path`, which need not exist."""
+    folder = refuse_destination(workspace, path)
+    if other := find(folder, None if table.holding(folder) else workspace.store):
+        raise Refused(
+            f"{quoted(folder)} is inside the workspace {quoted(other.top)}.",
+            hint="Workspaces do not nest. Choose a place outside it.",
+        )
+    try:
+        empty = not os.listdir(folder)
+    except FileNotFoundError:
+        empty = True
+    except NotADirectoryError:
+        empty = False
+    if not empty:
+        raise Refused(
+            f"{quoted(folder)} is not an empty folder.", hint="Name an empty or a new one."
+        )
+    return folder
+
+
+def spare_mount_point(store: Path, branch_id: str) -> Path:
+    """Where a fork that has no folder is mounted while a command runs in it."""
+    return store / "mounts" / branch_id
 
 
 def is_inside(path: Path, folder: Path) -> bool:

@@ -37,6 +37,8 @@ class Outcome(Struct, frozen=True, kw_only=True, dict=True):
     conflicts: tuple[str, ...] = ()
     stale: tuple[Process, ...] = ()
     """Processes that hold a replaced file. They see its old content, and cannot write to it."""
+    closed: tuple[Checkpoint, ...] = ()
+    """For each rival that a pick closed, the checkpoint that keeps its files."""
 
     @cached_property
     def changes(self) -> list[Change]:
@@ -103,7 +105,11 @@ class Restoring(Session):
             done = owner.ask(request, Switched)
         stale = tuple(Process(*process) for process in done.stale)
         outcome = Outcome(
-            saved=done.saved, head=done.head, effects=done.verdict.effects, stale=stale
+            saved=done.saved,
+            head=done.head,
+            effects=done.verdict.effects,
+            stale=stale,
+            closed=done.closed,
         )
         return outcome.between(self._tree(done.saved), self._tree(done.head))
 

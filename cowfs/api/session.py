@@ -8,12 +8,13 @@ from typing import Self
 from cowfs import rows as tables
 from cowfs.api import places
 from cowfs.api.places import PathLike, Place
-from cowfs.errors import DeadMount, Invalid, NotFound
+from cowfs.errors import DeadMount, Invalid, NotFound, Refused
 from cowfs.history import refs
+from cowfs.mount import table
 from cowfs.mount.owner import Access, Owner, Remote
 from cowfs.mount.plain import Progress
 from cowfs.mount.service import Inspect, Seal, State
-from cowfs.rows import BranchRow, Checkpoint
+from cowfs.rows import MAIN, BranchRow, Checkpoint
 from cowfs.text import quoted, storable
 from cowfs.tree.sealed import SealedTree
 from cowfs_store.catalogue import Rows
@@ -24,14 +25,15 @@ Ref = str | Checkpoint
 class Session:
     def __init__(self, place: Place, progress: Progress | None = None) -> None:
         """Use `Workspace.open` or `Workspace.mount`."""
+        self._place = place
         self._store, self._folder = place.store, place.workspace.folder
         self.id = place.workspace.id
         self.branch = place.branch
-        self.path = place.top
-        """The top folder of this branch's files."""
         self.progress = progress
         """Called during long work with what is being done, and the items and bytes so far."""
         self._access = Access(self._store, self.id, self._branch_row())
+        self._covered = False
+        """This is main, seen from a command that has a fork at main's path."""
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {quoted(self.path)}, branch {self.branch!r}>"
@@ -47,6 +49,30 @@ class Session:
         """Attach to the workspace at or above `path`, without mounting it."""
         places.refuse_beneath(path)
         return cls(places.require(path, store), progress)
+
+    def on(self, branch: str) -> Self:
+        """The same workspace on another branch. It mounts nothing."""
+        if branch == self.branch:
+            return self
+        other = type(self)(self._place._replace(branch=branch, top=self._folder), self.progress)
+        if branch == MAIN and (mount := table.holding(self._folder)) and mount.source:
+            other._covered = mount.source.branch != other._access.id
+        return other
+
+    @property
+    def path(self) -> Path:
+        """The top folder of this branch's files.
+
+        For a fork that is not mounted, it is where `run` will mount it for a while.
+        """
+        if self.branch == MAIN:
+            return self._place.top
+        mounts = [mount.path for mount in table.of_branch(self._access.id)]
+        if not mounts:
+            return places.spare_mount_point(self.store, self._access.id)
+        seen = table.holding(self._place.top)
+        visible = seen and seen.source and seen.source.branch == self._access.id
+        return self._place.top if visible else mounts[0]
 
     @property
     def store(self) -> Path:
@@ -75,7 +101,17 @@ class Session:
 
     def _owner(self, *, scan: bool = True) -> AbstractContextManager[Owner]:
         """Hold it around a whole operation: an unmounted branch is then scanned only once."""
+        if self._covered and scan and not self.mounted:
+            self._refuse_if_covered()
         return self._access.owner(self.progress, scan=scan)
+
+    def _refuse_if_covered(self) -> None:
+        """Or the fork's files would be taken for main's."""
+        if self._covered:
+            raise Refused(
+                f"A fork is shown at {quoted(self._folder)} here, and hides the files of main.",
+                hint="Run the command outside `cowfs run --branch`.",
+            )
 
     def _rows(self) -> AbstractContextManager[Rows]:
         return self._store.catalogue.reading(self.id)
@@ -124,12 +160,20 @@ class Session:
 
     def _relative(self, path: PathLike) -> bytes:
         """A path in the workspace, given from its top or absolutely, as the tree spells it."""
-        full = Path(os.path.normpath(self.path / path))
-        if not full.is_relative_to(self.path):
-            full = places.resolved(full.parent) / full.name
-        if not full.is_relative_to(self.path):
+        top = self.path
+        full = Path(os.path.normpath(top / path))
+        if (name := _below(full, top, self._folder)) is None:
+            name = _below(places.resolved(full.parent) / full.name, top, self._folder)
+        if name is None:
             raise Invalid(
-                f"{quoted(path)} is outside the workspace {quoted(self.path)}.",
+                f"{quoted(path)} is outside the workspace {quoted(top)}.",
                 hint="Give a path inside it.",
             )
-        return b"/".join(map(os.fsencode, full.relative_to(self.path).parts))
+        return name
+
+
+def _below(path: Path, *tops: Path) -> bytes | None:
+    for top in tops:
+        if path.is_relative_to(top):
+            return b"/".join(map(os.fsencode, path.relative_to(top).parts))
+    return None

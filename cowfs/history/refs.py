@@ -6,6 +6,7 @@ from itertools import islice
 
 from cowfs import rows as tables
 from cowfs.errors import Invalid, NotFound
+from cowfs.history.branches import ENDED
 from cowfs.rows import Checkpoint
 from cowfs.times import parse_moment
 from cowfs_store.catalogue import Rows
@@ -110,7 +111,10 @@ def latest_verified(rows: Rows, branch: tables.BranchRow) -> Checkpoint | None:
 
 def _own_history(rows: Rows, branch: tables.BranchRow) -> Iterator[Checkpoint]:
     """What the branch's files have been, newest first: its checkpoints, then its base's line."""
+    namesake_ended = rows.get(ENDED, branch.name)
     for checkpoint in timeline(rows):
+        if namesake_ended and checkpoint.time <= namesake_ended:
+            break
         if checkpoint.branch == branch.name and checkpoint.kind != "side":
             yield checkpoint
     if branch.base:

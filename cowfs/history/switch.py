@@ -10,7 +10,8 @@ from msgspec import Struct, structs
 
 from cowfs import rows as tables
 from cowfs.effects import guard
-from cowfs.errors import Busy, NotFound
+from cowfs.errors import Busy, Refused
+from cowfs.history.branches import close_branch, is_view, kept
 from cowfs.history.diff import real_deltas
 from cowfs.history.restore import carry
 from cowfs.rows import Checkpoint, Label
@@ -52,12 +53,16 @@ class Switched(Struct, frozen=True):
     verdict: guard.Verdict
     stale: tuple[tuple[int, str], ...] = ()
     """Processes that hold a replaced file: id and command."""
+    closed: tuple[Checkpoint, ...] = ()
+    """The last files of the rivals that a pick closed."""
 
 
 def switch(
     branch: LiveBranch, request: Switch, prepare: Callable[[Transition], None] | None = None
 ) -> tuple[Switched, Transition]:
     """Call while the branch is paused. `prepare` sees the transition just before the commit."""
+    if is_view(branch.name):
+        raise Refused("This is a read-only view of a checkpoint.", "`cowfs fork` makes a copy.")
     store, old = branch.store, branch.base
     new = _destination(branch, request.to)
     transition = Transition(branch.files.nodes, old, new)
@@ -77,16 +82,18 @@ def switch(
             row = structs.replace(row, saved=saved.id)
         row = structs.replace(row, head=head.id, root=new.root, next_inode=next_inode)
         rows.put(tables.BRANCH, branch.name, row)
+        edit = request.edit
+        closed = tuple(close_branch(rows, rival, edit.subject or "") for rival in edit.closing)
     transition.apply()
     branch.install(row, head, new)
-    return Switched(saved, head, verdict), transition
+    return Switched(saved, head, verdict, closed=closed), transition
 
 
 def _destination(branch: LiveBranch, to: Return | Advance) -> SealedTree:
     forest, now = branch.store.forest, branch.base
     if isinstance(to, Return):
         with branch.store.catalogue.reading(branch.workspace) as rows:
-            return SealedTree(forest, bytes.fromhex(_kept(rows, to.checkpoint).root))
+            return SealedTree(forest, bytes.fromhex(kept(rows, to.checkpoint).root))
     wanted, start = SealedTree(forest, to.root), SealedTree(forest, to.based_on)
     if now.root == start.root:
         return wanted
@@ -113,17 +120,10 @@ def _new_head(
     rows: Rows, to: Return | Advance, saved: Checkpoint, branch: str, tree: SealedTree
 ) -> Checkpoint:
     if isinstance(to, Return):
-        return _kept(rows, to.checkpoint)
+        return kept(rows, to.checkpoint)
     if tree.root.hex() == saved.root and not to.other_parents:
         return saved
     others = [tables.get_checkpoint(rows, parent) for parent in to.other_parents]
     head = tables.new_checkpoint(to.label, branch, (saved, *others), tree.root)
     tables.add_checkpoint(rows, head)
     return head
-
-
-def _kept(rows: Rows, checkpoint_id: str) -> Checkpoint:
-    checkpoint = tables.get_checkpoint(rows, checkpoint_id)
-    if checkpoint.dropped:
-        raise NotFound(f"gc has dropped checkpoint {checkpoint_id}.", hint="See `cowfs log`.")
-    return checkpoint

@@ -11,6 +11,8 @@ class Options(Struct, frozen=True, kw_only=True):
     in_place: bool
     """Whether the folder holds the branch's plain files, to be hidden and later written back."""
     allow_other: bool = False
+    read_only: bool = False
+    """The branch is a view of one checkpoint."""
     temporary: bool = False
     """`run` made the mount, and the last `run` to finish takes it away."""
     foreground: bool = False

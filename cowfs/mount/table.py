@@ -25,26 +25,35 @@ class Mounted(NamedTuple):
     type: str
     source: Source | None
     """None unless it is a cowfs mount."""
+    parent: int = 0
 
 
 def mounts(process: int | str = "self") -> list[Mounted]:
     """Oldest first. Reading it never touches a mount, so a dead one cannot hang it."""
-    return [_parse(line) for line in Path(f"/proc/{process}/mountinfo").read_bytes().splitlines()]
+    return [_parse(line) for line in _lines(process)]
 
 
 def holding(path: Path) -> Mounted | None:
     """The innermost cowfs mount at or above a resolved path."""
     found = [mount for mount in mounts() if mount.source and path.is_relative_to(mount.path)]
+    # A mount that propagates into a fork's namespace is listed last, but goes beneath the fork.
+    covered = {mount.parent for mount in found}
+    found = [mount for mount in found if mount.id not in covered] or found
     return max(reversed(found), key=lambda mount: len(mount.path.parts), default=None)
 
 
 def of_branch(branch_id: str) -> list[Mounted]:
-    return [mount for mount in mounts() if mount.source and mount.source.branch == branch_id]
+    likely = (_parse(line) for line in _lines("self") if branch_id.encode() in line)
+    return [mount for mount in likely if mount.source and mount.source.branch == branch_id]
 
 
 def filesystem_type(path: Path) -> str:
     found = [mount for mount in mounts() if path.is_relative_to(mount.path)]
     return max(reversed(found), key=lambda mount: len(mount.path.parts)).type if found else ""
+
+
+def _lines(process: int | str) -> list[bytes]:
+    return Path(f"/proc/{process}/mountinfo").read_bytes().split(b"\n")[:-1]
 
 
 def _parse(line: bytes) -> Mounted:
@@ -57,4 +66,5 @@ def _parse(line: bytes) -> Mounted:
         store = Path(os.fsdecode(unquote_to_bytes(found[1])))
         source = Source(store, found[2].decode(), found[3].decode())
     device = os.makedev(int(major), int(minor))
-    return Mounted(int(fields[0]), device, Path(os.fsdecode(path)), os.fsdecode(kind), source)
+    folder = Path(os.fsdecode(path))
+    return Mounted(int(fields[0]), device, folder, os.fsdecode(kind), source, int(fields[1]))

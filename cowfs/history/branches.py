@@ -1,0 +1,96 @@
+"""The life of a branch in the catalogue: its birth, and an end that loses no work."""
+
+from datetime import datetime
+from itertools import count
+
+from msgspec import structs
+
+from cowfs import rows as tables
+from cowfs.errors import Error, NotFound
+from cowfs.rows import BranchRow, Checkpoint, Label
+from cowfs.tree.sealed import SealedTree
+from cowfs_store.catalogue import Rows, Table
+
+VIEW_PREFIX = "@view-"
+"""A checkpoint that is mounted read-only is a branch under a name that no user can choose."""
+ENDED = Table("ended", datetime)
+"""When a name was last given up, so that a namesake does not inherit the earlier history."""
+
+
+def is_view(name: str) -> bool:
+    return name.startswith(VIEW_PREFIX)
+
+
+def require_free(rows: Rows, name: str) -> None:
+    if rows.get(tables.BRANCH, name):
+        raise Error(
+            f"There is already a branch {name!r}.",
+            hint="Choose another name, or reopen it with `cowfs mount --branch`.",
+        )
+    if rows.get(tables.NAME, name):
+        raise Error(f"The name {name!r} belongs to a checkpoint.", hint="Choose another.")
+
+
+def add_branch(
+    rows: Rows,
+    name: str,
+    base: Checkpoint,
+    parent: str,
+    group: str | None = None,
+    *,
+    tree: SealedTree,
+) -> BranchRow:
+    """Start a branch at `base`, which is in the catalogue and whose files are `tree`.
+
+    Check the name with `refs.check_name` first. The branch's folder is made on first use.
+    """
+    require_free(rows, name)
+    base = kept(rows, base.id)
+    row = BranchRow(
+        name=name,
+        id=tables.new_id(),
+        head=base.id,
+        root=bytes.fromhex(base.root),
+        next_inode=max(tree.next_inode(), tables.get_branch(rows, parent).next_inode),
+        base=base.id,
+        parent=parent,
+        group=group,
+    )
+    rows.put(tables.BRANCH, name, row)
+    return row
+
+
+def kept(rows: Rows, checkpoint_id: str) -> Checkpoint:
+    checkpoint = tables.get_checkpoint(rows, checkpoint_id)
+    if checkpoint.dropped:
+        raise NotFound(f"gc has dropped checkpoint {checkpoint_id}.", hint="See `cowfs log`.")
+    return checkpoint
+
+
+def rivals(rows: Rows, member: BranchRow) -> list[BranchRow]:
+    return [
+        row
+        for row in rows.values(tables.BRANCH)
+        if (row.parent, row.group) == (member.parent, member.group) and row.id != member.id
+    ]
+
+
+def close_branch(rows: Rows, name: str, winner: str) -> Checkpoint:
+    """End a rival that was not picked. Its last files stay, as the checkpoint `NAME.closed`."""
+    stem = name.encode()[:180].decode(errors="ignore") + ".closed"
+    names = (stem if number == 1 else f"{stem}{number}" for number in count(1))
+    free = next(n for n in names if not (rows.get(tables.NAME, n) or rows.get(tables.BRANCH, n)))
+    return end_branch(rows, name, Label(name=free, kind="closed", message=f"{winner} was picked"))
+
+
+def end_branch(rows: Rows, name: str, label: Label) -> Checkpoint:
+    """Checkpoint a branch's files and remove it. The caller holds its lock, and has sealed it."""
+    row = tables.get_branch(rows, name)
+    last = tables.new_checkpoint(label, name, (tables.get_checkpoint(rows, row.head),), row.root)
+    tables.add_checkpoint(rows, last)
+    rows.delete(tables.BRANCH, name)
+    rows.put(ENDED, name, last.time)
+    for child in rows.values(tables.BRANCH):
+        if child.parent == name:
+            rows.put(tables.BRANCH, child.name, structs.replace(child, parent=row.parent))
+    return last
