@@ -1,0 +1,94 @@
+"""What the catalogue says about a workspace's replicas. These rows never leave the machine."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+
+from msgspec import Struct, structs
+
+from cowfs.errors import NotFound
+from cowfs_store import disk
+from cowfs_store.catalogue import Rows, Table
+from cowfs_store.chunks import Digest
+from cowfs_store.replica.link import Link
+from cowfs_store.store import Store
+
+
+class Drill(Struct, frozen=True, kw_only=True):
+    """A rehearsed restore."""
+
+    replica: str
+    ok: bool
+    time: datetime
+    seconds: float
+    """How long the restore took, without the test."""
+    gap_seconds: float
+    """The age of the oldest change that the replica lacks; 0 if it lacks none."""
+    missing_checkpoints: int
+    checkpoint: str | None = None
+    root: str | None = None
+    test_returncode: int | None = None
+    problem: str | None = None
+
+
+class ReplicaRow(Struct, frozen=True, kw_only=True):
+    name: str
+    link: Link
+    namespace: str
+    """Where in the replica this workspace writes."""
+    origin: str | None = None
+    """The namespace that the workspace was cloned from."""
+    active: bool = True
+    """False for a clone's origin, until the clone pushes to it."""
+    rpo: float | None = None
+    added_at: datetime
+    pushed_at: datetime | None = None
+    verified_at: datetime | None = None
+    source_root: Digest = b""
+    source_bytes: int = 0
+    """The size of the files in `source_root`."""
+    replica_bytes: int = 0
+    grew_by: int = 0
+    """What the last push that sent anything added."""
+    failure: str | None = None
+    drill: Drill | None = None
+
+
+REPLICA = Table("replica", ReplicaRow)
+
+
+def replicas(store: Store, workspace: str) -> list[ReplicaRow]:
+    with store.catalogue.reading(workspace) as rows:
+        return rows.values(REPLICA)
+
+
+def get_replica(rows: Rows, name: str) -> ReplicaRow:
+    row = rows.get(REPLICA, name)
+    if row is None:
+        raise NotFound(f"There is no replica {name!r}.", hint="See `cowfs replica status`.")
+    return row
+
+
+def update_replica(rows: Rows, name: str, **changes: object) -> ReplicaRow:
+    row = structs.replace(get_replica(rows, name), **changes)
+    rows.put(REPLICA, name, row)
+    return row
+
+
+@contextmanager
+def turn(store: Store, workspace: str, row: ReplicaRow) -> Iterator[ReplicaRow]:
+    """Be the only one to work on this replica. Gives its row as it is by then."""
+    with disk.explained("lock the replica"):
+        disk.make_folder(row.link.home(store.path))
+        lock = os.open(row.link.home(store.path) / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with store.catalogue.reading(workspace) as rows:
+            current = get_replica(rows, row.name)
+        if current.link.id != row.link.id:
+            raise NotFound(f"The replica {row.name!r} has been replaced.", hint="Try again.")
+        yield current
+    finally:
+        os.close(lock)

@@ -1,0 +1,95 @@
+"""Which catalogue rows have changed since each replica was last pushed.
+
+A note is written in the transaction that changes its row, so a push never scans the catalogue.
+A row has at most one note for each watcher, and a scope with no watcher gets none.
+"""
+
+import time
+from collections.abc import Iterator
+
+import lmdb
+import msgspec
+
+from cowfs_store.database import protect, verified
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+def note(transaction: lmdb.Transaction, scope: str, full_key: bytes) -> None:
+    """The catalogue calls this for every row that it writes or deletes."""
+    for watcher in watchers(transaction, scope):
+        key = _prefix(scope, watcher) + full_key[len(scope) + 1 :]
+        transaction.put(key, protect(key, _encode(time.time())), overwrite=False)
+
+
+def watchers(transaction: lmdb.Transaction, scope: str) -> list[str]:
+    key = f"{scope}/~watchers/".encode()
+    stored = transaction.get(key)
+    if stored is None:
+        return []
+    return msgspec.msgpack.decode(verified(key, bytes(stored)), type=list[str])
+
+
+def watch(transaction: lmdb.Transaction, scope: str, watcher: str) -> None:
+    _set_watchers(transaction, scope, {*watchers(transaction, scope), watcher})
+
+
+def unwatch(transaction: lmdb.Transaction, scope: str, watcher: str) -> None:
+    _set_watchers(transaction, scope, set(watchers(transaction, scope)) - {watcher})
+    for key, _ in list(noted(transaction, scope, watcher)):
+        settle(transaction, scope, watcher, key)
+
+
+def noted(transaction: lmdb.Transaction, scope: str, watcher: str) -> Iterator[tuple[bytes, float]]:
+    """Each changed row's `table/key`, and when it first changed."""
+    for key, value in _below(transaction, _prefix(scope, watcher)):
+        yield key, msgspec.msgpack.decode(value, type=float)
+
+
+def settle(
+    transaction: lmdb.Transaction, scope: str, watcher: str, key: bytes, since: float | None = None
+) -> None:
+    """Drop a row's note or, if the row has changed again, date the note from `since`."""
+    full = _prefix(scope, watcher) + key
+    if since is None:
+        transaction.delete(full)
+    else:
+        transaction.put(full, protect(full, _encode(since)))
+
+
+def raw_rows(transaction: lmdb.Transaction, scope: str) -> Iterator[tuple[bytes, bytes]]:
+    """Every row of a scope as `table/key` and its encoded value."""
+    return _below(transaction, f"{scope}/".encode())
+
+
+def raw_row(transaction: lmdb.Transaction, scope: str, key: bytes) -> bytes | None:
+    full = f"{scope}/".encode() + key
+    stored = transaction.get(full)
+    return None if stored is None else verified(full, bytes(stored))
+
+
+def put_raw_row(transaction: lmdb.Transaction, scope: str, key: bytes, value: bytes) -> None:
+    full = f"{scope}/".encode() + key
+    transaction.put(full, protect(full, value))
+    note(transaction, scope, full)
+
+
+def _set_watchers(transaction: lmdb.Transaction, scope: str, names: set[str]) -> None:
+    key = f"{scope}/~watchers/".encode()
+    if names:
+        transaction.put(key, protect(key, _encode(sorted(names))))
+    else:
+        transaction.delete(key)
+
+
+def _prefix(scope: str, watcher: str) -> bytes:
+    return f"{scope}/~changed/{watcher}/".encode()
+
+
+def _below(transaction: lmdb.Transaction, prefix: bytes) -> Iterator[tuple[bytes, bytes]]:
+    cursor = transaction.cursor()
+    if cursor.set_range(prefix):
+        for key, stored in cursor:
+            if not key.startswith(prefix):
+                return
+            yield key[len(prefix) :], verified(key, stored)
