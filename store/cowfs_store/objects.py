@@ -4,7 +4,7 @@ import fcntl
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cowfs_store import disk, packs
@@ -13,6 +13,8 @@ from cowfs_store.disk import Bytes
 from cowfs_store.errors import Damaged, Error
 from cowfs_store.index import Index
 from cowfs_store.packs import Location, PackWriter
+
+_REMEMBERED = 4096
 
 
 class Missing(Damaged):
@@ -30,6 +32,8 @@ class _Batch(threading.local):
         self.open = False
         self.pack: PackWriter | None = None
         self.pending: dict[Digest, Location] = {}
+        self.proven: set[Digest] = set()
+        self.epoch = 0
 
 
 class Objects:
@@ -40,7 +44,7 @@ class Objects:
         self.elsewhere: Callable[[Digest], bytes | None] | None = None
         """Gives the entry of an object that no local pack holds, as for a lazy clone."""
         self._batch = _Batch()
-        self._idle_packs: list[PackWriter] = []
+        self._idle_packs: list[tuple[PackWriter, int]] = []
 
     def get(self, digest: Digest) -> bytes:
         """The object's verified bytes."""
@@ -54,24 +58,41 @@ class Objects:
             batch.pack.write_out()
         tried = None
         while (location := location or self.index.find(digest)) != tried and location:
-            try:
-                return packs.read_entry(self.folder, location)
-            except FileNotFoundError:  # gc may have moved it since the look-up.
-                tried, location = location, None
-        if self.elsewhere and (entry := self.elsewhere(digest)):
-            return entry
+            with suppress(FileNotFoundError):
+                entry = packs.read_entry(self.folder, location)
+                if len(entry) == location.size:
+                    return entry
+            tried, location = location, None  # gc may have moved it since the look-up.
+        if self.index.follow_replacement():
+            return self.entry(digest)
+        if self.elsewhere and (fetched := self.elsewhere(digest)):
+            return fetched
         raise Missing(digest)
 
     def has(self, digest: Digest) -> bool:
         return digest in self._batch.pending or self.index.find(digest) is not None
 
+    def is_intact(self, digest: Digest) -> bool:
+        """Whether the index leads to a local copy that reads back right."""
+        try:
+            if location := self.index.find(digest):
+                packs.decode_entry(digest, packs.read_entry(self.folder, location))
+        except (Damaged, OSError):
+            return False
+        return location is not None
+
     def put(self, data: Bytes) -> Digest:
-        """Store `data` unless it is there already. Call inside `writing`."""
+        """Store `data` unless an intact copy is there already. Call inside `writing`."""
         if len(data) > packs.MAX_OBJECT:
             raise Error(f"An object of {len(data)} bytes is past the limit of {packs.MAX_OBJECT}.")
-        digest = address(data)
-        if not self.has(digest):
+        digest, batch = address(data), self._batch
+        if digest in batch.pending or digest in batch.proven:
+            return digest
+        # Trusting a copy that has rotted would spread its damage to new files.
+        if not self.is_intact(digest):
             self.put_entry(digest, packs.encode_entry(digest, data))
+        elif len(batch.proven) < _REMEMBERED:
+            batch.proven.add(digest)
         return digest
 
     def put_entry(self, digest: Digest, entry: bytes) -> None:
@@ -92,36 +113,43 @@ class Objects:
             self.index.add(batch.pending)
             batch.pack.close()
             if batch.pack.size < packs.FULL_PACK:
-                self._idle_packs.append(batch.pack)
+                self._idle_packs.append((batch.pack, batch.epoch))
             batch.pack, batch.pending = None, {}
 
     @contextmanager
     def writing(self, *, exclusive: bool = False) -> Iterator[None]:
         """Hold off gc, from the check for a duplicate until a catalogue row names the objects.
 
-        Blocks may nest. gc alone asks for `exclusive`.
+        Blocks may nest. gc and repair ask for `exclusive`, which also closes every existing
+        pack to further appends, so that they may rewrite it afterwards.
         """
         batch = self._batch
         if batch.open:
+            assert not exclusive, "the shared lock cannot become exclusive"
             yield
             return
         with disk.explained("write to the store"):
             lock = os.open(self.lock_path, os.O_RDWR | os.O_CREAT, 0o600)
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
-                batch.open = True
+                if exclusive:  # Two seconds show on any filesystem's clock.
+                    later = os.fstat(lock).st_mtime_ns + 2_000_000_000
+                    os.utime(lock, ns=(later, later))
+                self.index.follow_replacement()
+                batch.open, batch.epoch = True, os.fstat(lock).st_mtime_ns
                 yield
                 self.flush()
             finally:
                 if batch.pack is not None:  # After a failed write or sync it is never used again.
                     batch.pack.close()
                 batch.open, batch.pack, batch.pending = False, None, {}
+                batch.proven = set()
                 os.close(lock)
 
     def _next_pack(self) -> PackWriter:
-        try:
-            while not (pack := self._idle_packs.pop()).path.exists():
-                pass  # gc has rewritten it.
-        except IndexError:
-            return PackWriter(self.folder)
-        return pack
+        with suppress(IndexError):
+            while True:
+                pack, epoch = self._idle_packs.pop()
+                if epoch == self._batch.epoch and pack.path.exists():
+                    return pack
+        return PackWriter(self.folder)

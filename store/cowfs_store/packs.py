@@ -2,8 +2,11 @@
 can rebuild the index."""
 
 import os
+import re
 import struct
 import threading
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +14,7 @@ import zstandard
 from xxhash import xxh3_64_intdigest
 
 from cowfs_store import disk
-from cowfs_store.chunks import Digest, address
+from cowfs_store.chunks import DIGEST_SIZE, Digest, address
 from cowfs_store.disk import Bytes
 from cowfs_store.errors import Damaged
 
@@ -24,6 +27,7 @@ _FIELDS = struct.Struct("<32sBII")  # digest, codec, stored size, plain size
 _CHECK = struct.Struct("<I")
 HEADER_SIZE = _FIELDS.size + _CHECK.size
 _BUFFER = 1 << 20
+_LIKELY_FIELDS = re.compile(rb"[\0\1](?=...[\0-\2]...[\0-\2])(?!\0{8})", re.DOTALL)
 
 
 class Location(NamedTuple):
@@ -52,6 +56,16 @@ _codecs = _Codecs()
 
 def pack_path(folder: Path, pack: int) -> Path:
     return folder / f"{pack:016x}.pack"
+
+
+def sizes(folder: Path) -> dict[int, int]:
+    """The size of each pack's file."""
+    found = {}
+    for name in os.listdir(folder):
+        if re.fullmatch(r"[0-9a-f]{16}\.pack", name):
+            with suppress(FileNotFoundError):
+                found[int(name[:16], 16)] = os.stat(f"{folder}/{name}").st_size
+    return found
 
 
 def encode_entry(digest: Digest, data: Bytes) -> bytes:
@@ -95,6 +109,36 @@ def read_entry(folder: Path, location: Location) -> bytes:
         return disk.read(fd, location.size, location.offset)
     finally:
         os.close(fd)
+
+
+def scan(folder: Path, pack: int) -> Iterator[tuple[Digest, Location]]:
+    """The entries that a pack's headers announce, unverified. Damaged stretches are skipped."""
+    fd = os.open(pack_path(folder, pack), os.O_RDONLY)
+    try:
+        offset, end = len(MAGIC), os.fstat(fd).st_size
+        while offset + HEADER_SIZE <= end:
+            try:
+                header = decode_header(disk.read(fd, HEADER_SIZE, offset))
+            except (Damaged, OSError):
+                # What follows may be file content that looks like a pack, so trust no length.
+                yield from _search(fd, pack, offset + 1, end)
+                return
+            yield header.digest, Location(pack, offset, HEADER_SIZE + header.stored_size)
+            offset += HEADER_SIZE + header.stored_size
+    finally:
+        os.close(fd)
+
+
+def _search(fd: int, pack: int, start: int, end: int) -> Iterator[tuple[Digest, Location]]:
+    step = 64 << 10
+    for base in range(start, end, step):
+        with suppress(OSError):
+            window = disk.read(fd, step + HEADER_SIZE - 1, base)
+            for found in _LIKELY_FIELDS.finditer(window, DIGEST_SIZE):
+                at = found.start() - DIGEST_SIZE
+                with suppress(Damaged):
+                    header = decode_header(window[at : at + HEADER_SIZE])
+                    yield header.digest, Location(pack, base + at, HEADER_SIZE + header.stored_size)
 
 
 class PackWriter:

@@ -1,0 +1,37 @@
+"""Which checkpoints gc keeps, when it runs by itself, and how large the store may grow."""
+
+import re
+
+from cowfs.errors import Invalid
+from cowfs.settings import Base
+from cowfs.times import parse_span
+
+
+class Section(Base, frozen=True):
+    keep_within: str = "7d"
+    """Every checkpoint as recent as this."""
+    keep_last: int = 50
+    """The newest of each branch, however old."""
+    keep_daily: int = 30
+    """A branch's last checkpoint on each of this many of its latest days of work."""
+    keep_named: bool = True
+    interval: str = "6h"
+    """How often a mount runs gc. "0" turns that off."""
+    quota: str = "0"
+    """The store's size at which writes are refused, as in "20GiB". "0" is no limit."""
+
+    def __post_init__(self) -> None:
+        parse_span(self.keep_within)
+        parse_span(self.interval)
+        parse_size(self.quota)
+        if min(self.keep_last, self.keep_daily) < 0:
+            raise Invalid("A count of checkpoints cannot be negative.", hint="Use 0 or more.")
+
+
+def parse_size(size: str) -> int:
+    """As in coreutils: K and KiB count in 1024s, and KB in 1000s."""
+    found = re.fullmatch(r"(\d{1,18}(?:\.\d{1,9})?)\s*(?:([kmgt])(b|ib)?|b)?", size.strip().lower())
+    if not found:
+        raise Invalid(f"{size!r} is not a size.", hint="Write it like 500MB or 20GiB.")
+    power = "kmgt".index(found[2]) + 1 if found[2] else 0
+    return int(float(found[1]) * (1000 if found[3] == "b" else 1024) ** power)
