@@ -3,7 +3,10 @@
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
+
+import click
 
 import cowfs
 from cowfs_cli.context import Context
@@ -11,6 +14,11 @@ from cowfs_cli.output import SHORT_ID, Piece, complain, counted, plain_data, say
 
 _MARKS = {"added": ("A", "green"), "modified": ("M", "yellow"), "removed": ("D", "red")}
 _LINE_STYLES = {"+": "green", "-": "red", "@": "cyan", " ": "", "\\": "dim"}
+_WORTH_FOLDING = 5000
+
+secrets_option = click.option(
+    "--secrets", is_flag=True, help="Also show the content of secret paths, such as .env."
+)
 
 
 def short(checkpoint: "cowfs.Checkpoint") -> Piece:
@@ -27,6 +35,8 @@ def title(checkpoint: "cowfs.Checkpoint") -> list[Piece]:
         pieces.append(text if len(text) <= 120 else text[:119] + "…")
     if checkpoint.meta.get("status", "0") != "0":
         pieces.append((f" [exit {checkpoint.meta['status']}]", "red"))
+    if checkpoint.meta.get("failed") == "true":
+        pieces.append((" [failed]", "red"))
     if checkpoint.verified is not None:
         pieces.append(
             (" [test passed]", "green") if checkpoint.verified else (" [test failed]", "red")
@@ -47,11 +57,16 @@ def tally(counts: "cowfs.Counts") -> list[Piece]:
     return pieces or [("none", "dim")]
 
 
-def list_changes(changes: Sequence["cowfs.Change"], limit: int | None = None) -> None:
-    for change in changes[:limit]:
+def list_changes(
+    changes: Sequence["cowfs.Change"], limit: int | None = None, *, fold: bool = True
+) -> None:
+    listed = [change for change in changes if not (fold and change.cache)]
+    for change in listed[:limit]:
         say("  ", _MARKS[change.change], " ", change.path + "/" * (change.kind == "folder"))
-    if limit is not None and len(changes) > limit:
-        say((f"  and {len(changes) - limit:,} more", "dim"))
+    if limit is not None and len(listed) > limit:
+        say((f"  and {len(listed) - limit:,} more", "dim"))
+    if folded := len(changes) - len(listed):
+        say((f"  {counted(folded, 'path')} in caches", "dim"))
 
 
 def print_patch(changes: Sequence["cowfs.Change"]) -> None:
@@ -75,6 +90,7 @@ def outcome_data(outcome: "cowfs.Outcome") -> dict[str, Any]:
 
 def report(context: Context, outcome: "cowfs.Outcome", *done: Piece) -> None:
     """The result of a rollback, restore, revert, merge or pick. `done` says what happened."""
+    head = outcome.head
 
     def show() -> None:
         if outcome.saved is None:
@@ -82,16 +98,32 @@ def report(context: Context, outcome: "cowfs.Outcome", *done: Piece) -> None:
             list_changes(outcome.changes)
             return
         say(*done, " (", *tally(cowfs.Counts.of(outcome.changes)), ")")
-        list_changes(outcome.changes, 10)
-        if outcome.saved.id != outcome.head.id:
+        list_changes(_classified(context, outcome.changes), 10)
+        if outcome.saved.id != head.id:
             say(
                 "The replaced state is ",
                 short(outcome.saved),
                 "; `cowfs rollback @saved` undoes this.",
             )
+        if head.state:
+            say("Its state file: `cowfs show ", short(head), " --state`.")
+        for key, value in head.external.items():
+            say(f"Its outside snapshot, which is yours to restore: {key}={value}")
 
-    context.result(outcome_data(outcome), show)
+    state = context.open().state(head) if context.json and head.state else None
+    context.result(outcome_data(outcome) | {"state": state, "external": head.external}, show)
+    warn_of_leftovers(outcome)
+
+
+def warn_of_leftovers(outcome: "cowfs.Outcome") -> None:
     for process in outcome.stale:
         if process.pid != os.getpid():
             text = f"Process {process.pid} ({process.command}) holds a replaced file; restart it."
             complain("warning", text, "yellow")
+
+
+def _classified(context: Context, changes: list["cowfs.Change"]) -> list["cowfs.Change"]:
+    if 1 < len(changes) <= _WORTH_FOLDING:
+        with suppress(cowfs.Error):  # The rollback may have taken the current folder away.
+            return context.open().classify(changes)
+    return changes

@@ -7,13 +7,17 @@ from stat import S_IFLNK, S_IFREG
 
 from msgspec import Struct
 
+from cowfs import settings
 from cowfs.api.places import PathLike
 from cowfs.api.session import Ref, Session
 from cowfs.errors import Damaged, Invalid, NotFound, StorageFailed
+from cowfs.evidence import classes
+from cowfs.evidence.notes import NOTE, Note
 from cowfs.history import refs
 from cowfs.history.changes import Change, Counts, changes
 from cowfs.history.diff import KIND_NAMES
 from cowfs.rows import Checkpoint
+from cowfs.settings import paths as path_settings
 from cowfs.text import quoted
 from cowfs.tree.editor import empty_tree
 from cowfs.tree.sealed import SealedTree
@@ -28,6 +32,8 @@ class Shown(Struct, frozen=True):
     checkpoint: Checkpoint
     changes: list[Change]
     """Against its first parent."""
+    notes: list[Note]
+    """Oldest first."""
 
 
 class Reading(Session):
@@ -45,10 +51,31 @@ class Reading(Session):
                 rows.put(COUNTS, key, Counts.of(found))
         return Counts.of(found)
 
-    def show(self, ref: Ref = "@", *, patch: bool = False) -> Shown:
+    def show(self, ref: Ref = "@", *, patch: bool = False, secrets: bool = False) -> Shown:
         checkpoint = self.resolve(ref)
-        found = changes(self._parent_tree(checkpoint), self._tree(checkpoint), patch=patch)
-        return Shown(checkpoint, found)
+        old, new = self._parent_tree(checkpoint), self._tree(checkpoint)
+        found = classes.compare(old, new, self._classes(), patch=patch, secrets=secrets)
+        with self._rows() as rows:
+            return Shown(checkpoint, found, rows.values(NOTE, checkpoint.id))
+
+    def state(self, ref: Ref = "@") -> bytes:
+        """The workflow-state file that the checkpoint was taken with."""
+        checkpoint = self.resolve(ref)
+        if checkpoint.state:
+            return self._blob(checkpoint.state, f"the state file of checkpoint {checkpoint.id}")
+        with self._rows() as rows:
+            line = refs.lineage(rows, checkpoint.id)
+            holder = next((found for found in line if found.state and not found.dropped), None)
+        raise NotFound(
+            f"Checkpoint {checkpoint.id} has no state file.",
+            hint=f"Its nearest ancestor with one is {holder.id}."
+            if holder
+            else "`cowfs checkpoint --state FILE` saves one.",
+        )
+
+    def classify(self, changes: Sequence[Change]) -> list[Change]:
+        """The changes of an `Outcome`, with `secret` and `cache` set as `diff` sets them."""
+        return classes.classified(changes, self._classes())
 
     def diff(
         self,
@@ -57,12 +84,17 @@ class Reading(Session):
         *,
         paths: Sequence[PathLike] = (),
         patch: bool = False,
+        secrets: bool = False,
     ) -> list[Change]:
-        """What changed from `old` to `new`, or to now. A change of times alone is left out."""
+        """What changed from `old` to `new`, or to now. A change of times alone is left out.
+
+        The patch of a secret path has no content, unless `secrets` asks for it.
+        """
         with self._owner():
             before = self._tree(self._resolve(old))
             after = self._tree(self._seal(everything=True) if new is None else self._resolve(new))
-        return changes(before, after, [self._relative(path) for path in paths], patch=patch)
+        names = [self._relative(path) for path in paths]
+        return classes.compare(before, after, self._classes(), names, patch=patch, secrets=secrets)
 
     def cat(self, ref: Ref, path: PathLike) -> bytes:
         """A file's content in a checkpoint, or a symlink's target."""
@@ -84,6 +116,15 @@ class Reading(Session):
             yield from [inode.target] if inode.target else tree.blocks(inode)
         except Damaged as error:
             raise Damaged(f"Cannot read {quoted(name)}. {error}") from error
+
+    def _classes(self) -> path_settings.Section:
+        return settings.load(self.store, self.id, path_settings.Section)
+
+    def _blob(self, address: str, what: str) -> bytes:
+        try:
+            return self._store.objects.get(bytes.fromhex(address))
+        except Damaged as error:
+            raise Damaged(f"Cannot read {what}. {error}") from error
 
     def _parent_tree(self, checkpoint: Checkpoint) -> SealedTree:
         """The tree of the nearest ancestor that gc has kept."""

@@ -4,36 +4,58 @@ import logging
 import os
 import shlex
 import signal
-import subprocess
-import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec import Struct, structs
 
-from cowfs import rows as tables
 from cowfs.api import places
-from cowfs.api.checkpoints import MAX_MESSAGE, Checkpoints
+from cowfs.api.checkpoints import (
+    MAX_MESSAGE,
+    Checkpoints,
+    checked_facts,
+    checked_id,
+    checked_message,
+)
+from cowfs.api.confinement import confine
 from cowfs.api.mounting import Mounting
 from cowfs.api.places import PathLike
-from cowfs.api.restoring import Restoring
-from cowfs.errors import Invalid, Refused
-from cowfs.rows import Checkpoint
-from cowfs.text import quoted
+from cowfs.api.reading import Reading
+from cowfs.api.restoring import Outcome, Restoring
+from cowfs.errors import Error, Invalid, Refused
+from cowfs.evidence import child, classes, notes
+from cowfs.evidence import state as states
+from cowfs.evidence.baseline import Baseline
+from cowfs.history.changes import Change
+from cowfs.rows import MAIN, Checkpoint, Label
+from cowfs.settings.paths import Section
+from cowfs.text import printable, quoted, storable
 
 logger = logging.getLogger("cowfs")
+_LISTED = 20
 
 
 class RunResult(Struct, frozen=True, kw_only=True):
     returncode: int
-    """The command's status, or the test's if that failed. 128 + N means killed by signal N."""
+    """The command's status, or the test's if that failed, or 1 if a protected path changed.
+
+    128 + N means killed by signal N.
+    """
     before: Checkpoint
     after: Checkpoint
     """What the command produced. It stays in history even if it was rolled back."""
     test_returncode: int | None = None
+    test_changes: tuple[Change, ...] = ()
+    """What the test itself wrote. It is no part of `after`."""
+    protected: tuple[str, ...] = ()
+    """The protected paths that changed."""
+    rollback: Outcome | None = None
     rolled_back: bool = False
+    refusal: str | None = None
+    """Why the files were kept although they should have been rolled back."""
     stdout: bytes | None = None
     stderr: bytes | None = None
 
@@ -44,23 +66,52 @@ class RunResult(Struct, frozen=True, kw_only=True):
 
 @dataclass
 class Step:
+    label: str
+    run: str | None
     before: Checkpoint
     after: Checkpoint | None = None
-    """Set when the block ends."""
+    """Set when the block ends. If it failed, this holds what it had done."""
+    rolled_back: bool = False
+    refusal: str | None = None
+    """Why the files were kept although the block failed."""
 
 
-class Running(Mounting, Checkpoints, Restoring):
+_open_steps: ContextVar[tuple[tuple[str, Step], ...]] = ContextVar("steps", default=())
+"""The steps that this thread or task is inside, each with its branch's id."""
+
+
+class Running(Mounting, Checkpoints, Restoring, Reading):
     @contextmanager
-    def step(self, label: str, *, run: str | None = None) -> Iterator[Step]:
-        """Checkpoint around a block. An exception rolls its changes back, and is raised again."""
-        step = Step(self._before(run))
+    def step(
+        self,
+        label: str,
+        *,
+        run: str | None = None,
+        owner: str | None = None,
+        rule: str | None = None,
+    ) -> Iterator[Step]:
+        """Checkpoint around a block. An exception rolls its changes back, and is raised again.
+
+        Steps nest: an inner one takes back only its own changes. If an effect forbids the
+        rollback, the files are kept, and a note on the exception says why.
+        """
+        ending = self._label("step", checked_message(label), run, owner, None)
+        survey = self._survey(ending.run) if ending.run else None
+        step = Step(label, ending.run, self._before(ending, survey))
+        outer = _open_steps.get()
+        _open_steps.set((*outer, (self._access.id, step)))
         try:
             yield step
-        except BaseException:
-            step.after = self.checkpoint(None, label, meta={"failed": "true"}, run=run, kind="step")
-            self._take_back(step.before)
+        except BaseException as error:
+            if isinstance(error, SystemExit) and not error.code:
+                step.after = self._take(ending)
+            else:
+                self._fail(step, ending, error, rule)
             raise
-        step.after = self.checkpoint(None, label, run=run, kind="step", only_if_changed=False)
+        else:
+            step.after = self._take(ending)
+        finally:
+            _open_steps.set(outer)
 
     def run(
         self,
@@ -69,95 +120,209 @@ class Running(Mounting, Checkpoints, Restoring):
         test: str | Sequence[str] | None = None,
         atomic: bool = False,
         run: str | None = None,
+        owner: str | None = None,
+        meta: Mapping[str, str] | None = None,
+        state: states.State | None = None,
+        rule: str | None = None,
         cwd: PathLike | None = None,
         env: Mapping[str, str] | None = None,
         capture: bool = False,
+        pass_fds: Sequence[int] = (),
+        raise_signals: bool = True,
     ) -> RunResult:
         """Checkpoint, run `command`, checkpoint. It mounts if need be, and unmounts again.
 
-        The files are rolled back if `test` fails, or with `atomic` if the command does. A test
-        given as one string goes to the shell. `cwd` is the top of the workspace unless given.
+        The files are rolled back if a protected path changes, if `test` fails, or, given `test`
+        or `atomic`, if the command does. A test given as one string goes to the shell. `cwd` is
+        the top of the workspace unless given. A `state` file is read when the command has ended.
+
+        In the main thread, a signal to stop goes to the command. With `raise_signals` it is raised
+        here as well, once the work is saved: Ctrl-C is then a KeyboardInterrupt as usual.
         """
-        if isinstance(command, str) or not command:
-            raise Invalid("The command must be a list of words.", hint='As in ["make", "test"].')
-        words = [os.fspath(word) for word in command]
-        folder = self.path / os.fsdecode(self._relative(places.resolved(self.path / (cwd or "."))))
-        with self._mounted_for_now():
-            before = self._before(run)
-            done = self._execute(words, folder, env, capture)
-            meta = {"status": str(done.returncode)}
-            label = shlex.join(words)[:MAX_MESSAGE]
-            after = self.checkpoint(None, label, meta=meta, run=run, kind="run")
-            tested = None
-            if test and done.returncode == 0:
-                test_words = ["/bin/sh", "-c", test] if isinstance(test, str) else list(test)
-                tested = self._execute(test_words, folder, env, capture)
-                after = self._record_test(after, tested.returncode == 0)
-            failed = bool(tested.returncode if tested else done.returncode and (atomic or test))
-            rolled_back = failed and self._take_back(before)
-        outputs = [done, tested] if tested else [done]
-        return RunResult(
-            returncode=outputs[-1].returncode,
-            before=before,
-            after=after,
-            test_returncode=tested.returncode if tested else None,
-            rolled_back=rolled_back,
-            stdout=b"".join(output.stdout for output in outputs) if capture else None,
-            stderr=b"".join(output.stderr for output in outputs) if capture else None,
+        words = _words(command, "command")
+        check = None if test is None else _test_words(test)
+        label = self._label("run", storable(shlex.join(words)), run, owner, meta)
+        inside = os.fsdecode(self._relative(places.resolved(self.path / (cwd or "."))))
+        rules = self._classes()  # Read now, so that the command cannot lift a protection.
+        relay = child.Relay()
+        output: child.Output = "capture" if capture else "inherit"
+
+        def execute(words: list[str], output: child.Output) -> child.Done:
+            return self._execute(words, self.path / inside, env, output, relay, pass_fds)
+
+        surveyed = label.run is not None or self.branch == MAIN
+        plain = self.branch == MAIN and not self._access.why_unusable()
+        survey = self._survey(label.run) if plain else None  # git is quickest before the mount.
+        with ExitStack() as signals, self._mounted_for_now():
+            if not (self.path / inside).is_dir():
+                raise Invalid(
+                    f"Branch {self.branch!r} has no folder {quoted(inside)} to run in.",
+                    hint="Start from another, such as the top of the workspace.",
+                )
+            survey = self._survey(label.run) if surveyed and not plain else survey
+            before = self._before(label, survey)
+            signals.enter_context(relay.installed())
+            done, tested = execute(words, output), None
+            after = self._after(label, done, state)
+            protected = self._protected(before, rules)
+            result = RunResult(returncode=done.status, before=before, after=after)
+            if test and check and not (done.status or protected):
+                tested = execute(check, "tee" if label.run and not capture else output)
+                protected = self._protected(before, rules)
+                result = self._tested(result, test, tested, protected, rules)
+            if protected:
+                result = self._violated(result, protected)
+            if protected or (result.returncode and (atomic or check)):
+                outcome, refusal = self._take_back(before, after, rule)
+                result = structs.replace(
+                    result,
+                    after=self._resolve(after),
+                    rollback=outcome,
+                    rolled_back=outcome is not None,
+                    refusal=refusal,
+                )
+        if relay.stopped and raise_signals:
+            signal.raise_signal(relay.stopped)
+        if not capture:
+            return result
+        tested = tested or child.Done()
+        return structs.replace(
+            result, stdout=done.stdout + tested.stdout, stderr=done.stderr + tested.stderr
         )
 
-    def _before(self, run: str | None) -> Checkpoint:
+    def _label(
+        self,
+        kind: str,
+        message: str,
+        run: str | None,
+        owner: str | None,
+        meta: Mapping[str, str] | None,
+    ) -> Label:
+        """Checked before the action starts: afterwards it is too late to refuse."""
+        outer = self._enclosing()
+        return Label(
+            kind=kind,
+            message=message[:MAX_MESSAGE],
+            run=checked_id(run, "A run's id") or (outer.run if outer else None),
+            owner=checked_id(owner, "An owner"),
+            meta=checked_facts(meta),
+        )
+
+    def _enclosing(self) -> Step | None:
+        mine = (step for branch, step in reversed(_open_steps.get()) if branch == self._access.id)
+        return next(mine, None)
+
+    def _before(self, action: Label, survey: Baseline | None) -> Checkpoint:
         """Earlier changes get their own checkpoint, so that the action's holds only the action."""
-        return self.checkpoint(None, "earlier edits", run=run, kind="before", only_if_changed=True)
+        outer = self._enclosing()
+        message = f"{storable(outer.label)} (so far)" if outer else "earlier edits"
+        before = self._take(
+            Label(kind="before", message=message, run=action.run), only_if_changed=True
+        )
+        self._keep_baseline(survey, before)
+        return before
 
-    def _take_back(self, before: Checkpoint) -> bool:
+    def _after(self, label: Label, done: child.Done, state: states.State | None) -> Checkpoint:
+        facts = {"status": str(done.status), "seconds": f"{done.seconds:.3f}"}
         try:
-            self.rollback(before)
-        except Refused as refusal:
-            logger.warning("Not rolled back, and the files are kept. %s %s", refusal, refusal.hint)
-            return False
-        return True
+            content = None if state is None else states.read(state)
+        except Error as error:  # The command's work is saved, and tested, all the same.
+            logger.warning("%s The checkpoint has no state file.", error)
+            content = None
+        return self._take(structs.replace(label, meta=label.meta | facts), state=content)
 
-    def _record_test(self, checkpoint: Checkpoint, passed: bool) -> Checkpoint:
-        self._seal()
-        with self._store.catalogue.writing(self.id) as rows:
-            checkpoint = structs.replace(
-                tables.get_checkpoint(rows, checkpoint.id), verified=passed
-            )
-            rows.put(tables.CHECKPOINT, checkpoint.id, checkpoint)
-        return checkpoint
+    def _protected(self, before: Checkpoint, rules: Section) -> list[str]:
+        if not rules.protected:
+            return []
+        now = self._tree(self._seal(everything=True))
+        return classes.protected(self._tree(self._resolve(before)), now, rules)
+
+    def _tested(
+        self,
+        result: RunResult,
+        test: str | Sequence[str],
+        done: child.Done,
+        protected: list[str],
+        rules: Section,
+    ) -> RunResult:
+        script = test if isinstance(test, str) else shlex.join(test)
+        facts = {
+            notes.TEST: "failed" if done.status or protected else "passed",
+            notes.TEST_COMMAND: storable(script)[:MAX_MESSAGE],
+            notes.TEST_STATUS: str(done.status),
+        }
+        now = self._tree(self._seal(everything=True))
+        after = self._note(result.after, facts, done.tail if result.after.run else b"")
+        return structs.replace(
+            result,
+            returncode=done.status,
+            after=after,
+            test_returncode=done.status,
+            test_changes=tuple(classes.compare(self._tree(after), now, rules)),
+        )
+
+    def _violated(self, result: RunResult, paths: list[str]) -> RunResult:
+        listed = ", ".join(map(printable, paths[:_LISTED]))
+        more = f" and {len(paths) - _LISTED:,} more" if len(paths) > _LISTED else ""
+        self._note(result.after, {notes.PROTECTED: listed + more})
+        return structs.replace(result, returncode=result.returncode or 1, protected=tuple(paths))
+
+    def _fail(self, step: Step, ending: Label, error: BaseException, rule: str | None) -> None:
+        """The block's own exception is the one to raise, whatever else goes wrong."""
+        facts = {"failed": "true", "error": type(error).__name__}
+        try:
+            step.after = self._take(structs.replace(ending, meta=facts))
+            outcome, step.refusal = self._take_back(step.before, step.after, rule)
+            step.rolled_back = outcome is not None
+        except Error as failure:
+            step.refusal = f"{failure} {failure.hint}".strip()
+        if step.refusal:
+            error.add_note(f"cowfs did not roll back, and the files are kept. {step.refusal}")
+
+    def _take_back(
+        self, before: Checkpoint, after: Checkpoint, rule: str | None
+    ) -> tuple[Outcome | None, str | None]:
+        """The rollback's outcome, or else why it was refused."""
+        try:
+            outcome = self.rollback(before, rule=rule)
+        except Refused as refused:
+            refusal = f"{refused} {refused.hint}".strip()
+            logger.warning("Not rolled back, and the files are kept. %s", refusal)
+            self._note(after, {notes.KEPT: storable(refusal), notes.WANTED: before.id})
+            return None, refusal
+        self._note(after, {notes.ROLLED_BACK: before.id})
+        return outcome, None
 
     def _execute(
-        self, words: list[str], folder: Path, env: Mapping[str, str] | None, capture: bool
-    ) -> subprocess.CompletedProcess[bytes]:
-        folder = folder if folder.is_dir() else self.path  # The command may have removed it.
-        environment = {**(os.environ if env is None else env), "PWD": str(folder)}
-        pipe = subprocess.PIPE if capture else None
-        try:
-            child = subprocess.Popen(words, cwd=folder, env=environment, stdout=pipe, stderr=pipe)
-        except OSError as error:  # The statuses are the shell's.
-            logger.warning("Cannot run %s: %s.", quoted(words[0]), error.strerror)
-            status = 127 if isinstance(error, FileNotFoundError) else 126
-            return subprocess.CompletedProcess(words, status, b"", b"")
-        with _signals_going_to(child):
-            stdout, stderr = child.communicate()
-        status = child.returncode if child.returncode >= 0 else 128 - child.returncode
-        return subprocess.CompletedProcess(words, status, stdout, stderr)
+        self,
+        words: list[str],
+        folder: Path,
+        env: Mapping[str, str] | None,
+        output: child.Output,
+        relay: child.Relay,
+        pass_fds: Sequence[int],
+    ) -> child.Done:
+        # The command may have removed the folder that its test should run in.
+        words, folder = self._placed(words, folder if folder.is_dir() else self.path)
+        return child.execute(words, folder, env, output, relay=relay, pass_fds=pass_fds)
+
+    def _files_at_hand(self) -> AbstractContextManager[None]:
+        return super()._files_at_hand() if self.branch == MAIN else self._mounted_for_now()
+
+    def _placed(self, words: list[str], folder: Path) -> tuple[list[str], Path]:
+        return confine(self, words, folder)
 
 
-@contextmanager
-def _signals_going_to(child: subprocess.Popen[bytes]) -> Iterator[None]:
-    """Outlive the child, so that its work is still saved. Ctrl-C reaches it from the terminal."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = {
-        number: signal.signal(number, lambda sent, _: child.send_signal(sent))
-        for number in (signal.SIGTERM, signal.SIGHUP)
-    }
-    previous[signal.SIGINT] = signal.signal(signal.SIGINT, lambda *_: None)
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+def _words(command: Sequence[PathLike], what: str) -> list[str]:
+    if isinstance(command, str | bytes | os.PathLike) or not command:
+        raise Invalid(f"The {what} must be a list of words.", hint='As in ["make", "test"].')
+    words = [os.fsdecode(word) for word in command]
+    if any("\0" in word for word in words):
+        raise Invalid(f"The {what} holds a NUL character.", hint="Remove it.")
+    return words
+
+
+def _test_words(test: str | Sequence[str]) -> list[str]:
+    if isinstance(test, str) and not test.strip():  # As from an unset shell variable.
+        raise Invalid("The test is empty, and would always pass.", hint="Give a command, or none.")
+    return _words(child.shell(test) if isinstance(test, str) else test, "test")

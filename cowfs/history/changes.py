@@ -31,6 +31,10 @@ class Change(Struct, frozen=True, omit_defaults=True):
     size: int
     patch: str | None = None
     """The unified diff, if it was asked for."""
+    secret: bool = False
+    """In the settings' class `secret`: the patch has no content unless that was asked for."""
+    cache: bool = False
+    """In the class `cache`."""
 
 
 class Counts(Struct, frozen=True):
@@ -65,7 +69,7 @@ def describe(delta: Delta, patch: str | None = None) -> Change:
     )
 
 
-def unified(old: SealedTree, new: SealedTree, delta: Delta) -> str:
+def unified(old: SealedTree, new: SealedTree, delta: Delta, *, hide: bool = False) -> str:
     """One path's part of a diff, in the form that `git apply` and `patch -p1` read."""
     path, before, after = delta
     left, right = _diff_name(b"a/" + path), _diff_name(b"b/" + path)
@@ -80,6 +84,8 @@ def unified(old: SealedTree, new: SealedTree, delta: Delta) -> str:
         if old.same_content(before, new, after):
             return "".join(lines + _other_changes(before, after))
     left, right = left if before else "/dev/null", right if after else "/dev/null"
+    if hide:
+        return "".join(lines) + f"Secret files {left} and {right} differ; --secrets shows how\n"
     try:
         ours, theirs = _text_lines(old, before), _text_lines(new, after)
     except Damaged as error:

@@ -1,54 +1,129 @@
+import os
 import sys
+from contextlib import suppress
 
 import click
 
 import cowfs
 from cowfs_cli import output, views
-from cowfs_cli.context import Context, command
+from cowfs_cli.context import Context, command, pairs
 
 
 @command(
     "cowfs run -- npm install",
     "cowfs run --atomic -- ./migrate.sh",
     "cowfs run --test 'pytest -q' -- ruff check --fix",
+    "cowfs run --branch try-1 -- pytest -q",
     allow_interspersed_args=False,
 )
 @click.option("--test", metavar="CMD", help="A shell command; roll back unless both succeed.")
 @click.option("--atomic", is_flag=True, help="Roll back if the command fails.")
+@click.option("--branch", metavar="B", help="Show CMD this branch, at the workspace's own path.")
 @click.option("--run", "run_id", metavar="ID", help="The run that the checkpoints belong to.")
+@click.option("--owner", metavar="NAME", help="Who runs it.")
+@click.option("--meta", metavar="K=V", multiple=True, callback=pairs, help="A fact to keep.")
+@click.option("--state", metavar="FILE", help="The harness's state, read when CMD has ended.")
+@click.option("--rule", metavar="NAME", help="The plan's rule for a rollback.")
 @click.argument("words", metavar="-- CMD...", nargs=-1, required=True)
 def run(
-    context: Context, test: str | None, atomic: bool, run_id: str | None, words: tuple[str, ...]
+    context: Context,
+    test: str | None,
+    atomic: bool,
+    branch: str | None,
+    run_id: str | None,
+    owner: str | None,
+    meta: dict[str, str],
+    state: str | None,
+    rule: str | None,
+    words: tuple[str, ...],
 ) -> None:
     """Run a command between two checkpoints.
 
     A new folder is imported, and a plain one is mounted only while the command runs. The exit
-    code is the command's, or the failed test's; 125 means that cowfs itself failed.
+    code is the command's, or the failed test's, or 1 if a protected path changed; 125 means that
+    cowfs itself failed.
     """
     context.passes_status_on = True
-    try:
-        workspace = context.open()
-    except cowfs.NotAWorkspace:
-        workspace = cowfs.Workspace.init(
-            context.path("."), store=context.store, progress=output.progress()
-        )
-        output.say(("cowfs: ", "dim"), f"imported {workspace.path}", err=True)
+    inherited = _inherited_descriptors()
+    workspace = _open(context, may_import=branch is None)
+    here = os.path.relpath(context.path("."), workspace.path)
+    workspace = workspace.on(branch) if branch else workspace
     workspace.progress = None  # The terminal is the command's now.
     result = workspace.run(
-        words, test=test, atomic=atomic, run=run_id, cwd=context.path("."), capture=context.json
+        words,
+        test=test,
+        atomic=atomic,
+        run=run_id,
+        owner=owner,
+        meta=meta,
+        state=None if state is None else context.path(state),
+        rule=rule,
+        cwd=here,
+        capture=context.json,
+        pass_fds=inherited,
+        raise_signals=False,
     )
-    data = output.plain_data(result) | {"before": result.before.id, "after": result.after.id}
-    context.result(data, lambda: _summarise(workspace, result))
+    undone = result.rollback
+    data = output.plain_data(result) | {
+        "before": result.before.id,
+        "after": result.after.id,
+        "rollback": undone and views.outcome_data(undone),
+        "effects": undone.effects if undone else [],
+    }
+    context.result(data, lambda: _summarise(workspace, result, branch))
+    if undone:
+        views.warn_of_leftovers(undone)
     sys.exit(result.returncode)
 
 
-def _summarise(workspace: "cowfs.Workspace", result: "cowfs.RunResult") -> None:
+def _open(context: Context, may_import: bool) -> "cowfs.Workspace":
+    try:
+        return context.open()
+    except cowfs.NotAWorkspace:
+        if not may_import:
+            raise
+    workspace = cowfs.Workspace.init(
+        context.path("."), store=context.store, progress=output.progress()
+    )
+    _tell(f"imported {workspace.path}")
+    return workspace
+
+
+def _inherited_descriptors() -> list[int]:
+    """What the caller gave us is meant for the command, as in `diff <(a) <(b)` and `make -j`."""
+    found = []
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):  # One was the listing's own.
+            if descriptor > 2 and os.get_inheritable(descriptor):
+                found.append(descriptor)
+    return found
+
+
+def _summarise(workspace: "cowfs.Workspace", result: "cowfs.RunResult", branch: str | None) -> None:
     counts = workspace.counts(result.after)
-    ending: list[output.Piece] = []
+    changed = counts != cowfs.Counts()
+    cause = "the test failed" if result.test_returncode else "the command failed"
+    if result.protected:
+        cause = f"protected paths changed ({_some(result.protected)})"
+    ending: list[output.Piece] = [("; the test passed", "green")] if result.after.verified else []
     if result.rolled_back:
-        cause = "test" if result.test_returncode else "command"
-        ending = [(f"; the {cause} failed, so this was rolled back", "red")]
-    elif counts != cowfs.Counts():
-        ending = ["; `cowfs rollback ", views.short(result.before), "` undoes it"]
-    changes = ["changes ", *views.tally(counts)] if counts != cowfs.Counts() else ["no changes"]
-    output.say(("cowfs: ", "dim"), views.short(result.after), " ", *changes, *ending, err=True)
+        ending = [(f"; {cause}, so this was rolled back", "red")]
+    elif result.refusal:
+        ending = [(f"; {cause}, but the rollback was refused, so the files are kept", "red")]
+    elif branch:
+        ending.append(f"; on branch {branch}")
+    elif changed:
+        ending += ["; `cowfs rollback ", views.short(result.before), "` undoes it"]
+    changes = ["changes ", *views.tally(counts)] if changed else ["no changes"]
+    _tell(views.short(result.after), " ", *changes, *ending)
+    written = tuple(change.path for change in result.test_changes if not change.cache)
+    if written and not result.rolled_back:
+        _tell(f"the test itself changed {_some(written)}, which that checkpoint does not hold")
+
+
+def _some(paths: tuple[str, ...]) -> str:
+    return ", ".join(paths[:3]) + (f" and {len(paths) - 3:,} more" if len(paths) > 3 else "")
+
+
+def _tell(*pieces: output.Piece) -> None:
+    output.say(("cowfs: ", "dim"), *pieces, err=True)

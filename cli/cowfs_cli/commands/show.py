@@ -1,20 +1,39 @@
+import sys
+
 import click
 
 import cowfs
 from cowfs_cli import views
 from cowfs_cli.context import Context, command, complete_ref
-from cowfs_cli.output import plain_data, say
+from cowfs_cli.output import ago, plain_data, say
 
 
-@command("cowfs show", "cowfs show @~2 --patch")
+@command("cowfs show", "cowfs show @~2 --patch", "cowfs show @verified --state > loop.json")
 @click.argument("ref", default="@", shell_complete=complete_ref)
 @click.option("-p", "--patch", is_flag=True, help="Also show the changes line by line.")
-def show(context: Context, ref: str, patch: bool) -> None:
+@click.option("--state", is_flag=True, help="Print only the state file that it was taken with.")
+@views.secrets_option
+def show(context: Context, ref: str, patch: bool, state: bool, secrets: bool) -> None:
     """Describe a checkpoint and what it changed."""
-    shown = context.open().show(ref, patch=patch)
-    context.result(plain_data(shown.checkpoint) | {"changes": shown.changes}, lambda: _show(shown))
+    workspace = context.open()
+    if state:
+        checkpoint = workspace.resolve(ref)
+        content = workspace.state(checkpoint)
+        data = {"id": checkpoint.id, "digest": checkpoint.state, "state": content}
+        context.result(data, lambda: _print_state(content))
+        return
+    shown = workspace.show(ref, patch=patch, secrets=secrets)
+    more = {"changes": shown.changes, "notes": shown.notes}
+    context.result(plain_data(shown.checkpoint) | more, lambda: _show(shown))
     if patch and not context.json:
         views.print_patch(shown.changes)
+
+
+def _print_state(content: bytes) -> None:
+    if sys.stdout.isatty():
+        click.echo(cowfs.printable(content, keep="\n\t").removesuffix("\n"))
+    else:
+        sys.stdout.buffer.write(content)
 
 
 def _show(shown: "cowfs.Shown") -> None:
@@ -29,11 +48,17 @@ def _show(shown: "cowfs.Shown") -> None:
         "root": checkpoint.root,
         "run": checkpoint.run,
         "owner": checkpoint.owner,
+        "state": checkpoint.state,
         "pinned": "yes" if checkpoint.pinned else "",
     }
-    for group in facts, checkpoint.meta, checkpoint.external, checkpoint.annotations:
+    for key, value in facts.items():
+        if value:
+            say((f"{key:8} ", "dim"), value)
+    for heading, group in ("meta", checkpoint.meta), ("external", checkpoint.external):
         for key, value in group.items():
-            if value:
-                say((f"{key:8} ", "dim"), value)
+            say((f"{heading:8} ", "dim"), f"{key}={value}")
+    for note in shown.notes:
+        for key, value in note.facts.items():
+            say(("note     ", "dim"), f"{key}={value} ", (ago(note.time), "dim"))
     say(("changes  ", "dim"), *views.tally(cowfs.Counts.of(shown.changes)))
     views.list_changes(shown.changes, 100)

@@ -1,0 +1,1 @@
+"""What gives checkpoints their meaning: baselines, tests, notes, state files and reports."""
