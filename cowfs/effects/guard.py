@@ -1,29 +1,36 @@
-"""The journal's say in a change of history, given inside that change's own transaction."""
+"""The journal's say in a change of history, given inside that change's own transaction.
 
-from msgspec import Struct
+Its cost follows the number of effects that the change crosses, not the journal's length.
+"""
 
+from datetime import UTC, datetime
+
+from msgspec import Struct, structs
+
+from cowfs import rows as tables
+from cowfs.effects import journal, names, planning, steps, trail
+from cowfs.effects.edit import Edit
+from cowfs.effects.journal import Body
+from cowfs.effects.records import Effect
+from cowfs.errors import Refused
 from cowfs.rows import Checkpoint
 from cowfs_store.catalogue import Rows
 
-
-class Edit(Struct, frozen=True):
-    action: str
-    """rollback, restore, revert, merge, pick, fork or delete."""
-    force: bool = False
-    rule: str | None = None
-    subject: str | None = None
-    """The branch that is merged, picked, made or deleted, or the id of a reverted checkpoint."""
-    closing: tuple[str, ...] = ()
-    """The rivals that a pick closes."""
-    group: str | None = None
-    """The group that a fork joins."""
-    from_past: bool = False
-    """Whether a fork starts from a named point rather than from now."""
+__all__ = ["Edit", "Verdict", "acted_since", "admit"]
 
 
 class Verdict(Struct, frozen=True):
-    effects: tuple[object, ...] = ()
+    effects: tuple[Effect, ...] = ()
     """The outside effects that stay in force although their files are gone."""
+
+
+class _Crossing(Struct):
+    """What an edit does to the trails."""
+
+    lost: list[Body] = []
+    gained: list[Body] = []
+    follows: tuple[int, ...] = ()
+    """If any, the edit's own entry becomes the end of the branch's trail, after these."""
 
 
 def admit(rows: Rows, branch: str, edit: Edit, before: Checkpoint, after: Checkpoint) -> Verdict:
@@ -32,4 +39,149 @@ def admit(rows: Rows, branch: str, edit: Edit, before: Checkpoint, after: Checkp
     For a fork, `branch` is the parent, `before` its head and `after` the fork's base. For a
     delete, both are the deleted branch's head. A dry run calls this too, then aborts.
     """
-    return Verdict()
+    if edit.action == "restore":
+        return Verdict()
+    here = trail.end(rows, branch)
+    moment = max(datetime.now(UTC), before.time + trail.TICK, here.since + trail.TICK)
+    if edit.action in ("revert", "merge", "pick") and after.time > before.time:
+        moment = after.time  # The checkpoint that the edit makes has seen the edit.
+    crossing = _crossing(rows, branch, edit, here.entry, after)
+    lost, gained = _acted(crossing.lost, crossing.gained), _acted(crossing.gained, crossing.lost)
+    left = _in_force(rows, [key for key in lost if key not in gained])
+    # A fork's parent keeps its proposals.
+    proposals = [] if edit.action == "fork" else _proposals(rows, crossing)
+    carried = edit.action in ("rollback", "revert")
+    dropped = [body for body in proposals if not (carried and body.effect.carried)]
+    if not edit.force:
+        arriving = _in_force(rows, list(gained)) if edit.action in ("merge", "pick") else []
+        _require_safe(edit, [effect for _, effect in left + arriving], dropped)
+    planned = planning.admit(rows, branch, edit, after, moment)
+
+    facts = {"before": before.id, "after": after.id, "mode": "exact" if planned else "journal"}
+    facts |= {"subject": edit.subject} if edit.subject else {}
+    keys = tuple(effect.key for _, effect in left)
+    entry = journal.draft(rows, edit.action, branch, facts=facts, keys=keys, forced=edit.force)
+    journal.append(rows, Body(entry=entry, follows=crossing.follows), new_epoch=True)
+    leaver = edit.subject or branch if edit.action == "fork" else branch
+    if edit.action == "fork":
+        start = trail.at(rows, after) if edit.from_past else here.entry
+        trail.move(rows, leaver, start, moment, inherited=True)
+    elif edit.action == "rollback" and (crossing.lost or crossing.gained):
+        trail.move(rows, branch, trail.at(rows, after), moment)
+    elif crossing.follows:
+        trail.move(rows, branch, entry.number, moment)
+
+    for body, _ in left:
+        _mark(rows, body, leaver, behind=True)
+    if edit.action == "rollback":
+        _regain(rows, branch, crossing)
+    for body in proposals:
+        if carried and body.effect.carried:
+            steps.write(rows, "carried", body, {}, on=branch, opens=True)
+        else:
+            waived = body.effect.waived or body.effect.owed
+            steps.write(rows, "dropped", body, {"state": "dropped", "waived": waived})
+    return Verdict(tuple(structs.replace(effect, rolled_back=True) for _, effect in left))
+
+
+def acted_since(rows: Rows, branch: str, checkpoint: Checkpoint) -> bool:
+    """Whether the branch's effects differ from the checkpoint's, even if its files do not."""
+    return trail.end(rows, branch).entry != trail.at(rows, checkpoint)
+
+
+def _crossing(rows: Rows, branch: str, edit: Edit, here: int, after: Checkpoint) -> _Crossing:
+    subject = edit.subject or branch
+    if edit.action == "rollback" or edit.from_past:
+        return _Crossing(*trail.apart(rows, [here], [trail.at(rows, after)]))
+    if edit.action == "revert":
+        reverted = tables.get_checkpoint(rows, subject)
+        parents = [trail.at(rows, tables.get_checkpoint(rows, p)) for p in reverted.parents[:1]]
+        lost, _ = trail.apart(rows, [trail.at(rows, reverted)], parents)
+        return _Crossing(lost, follows=(here,) if lost else ())
+    crossing = _Crossing()
+    if edit.action in ("merge", "pick") and (theirs := _own_ends(rows, [subject])):
+        if gained := trail.apart(rows, theirs, [here])[0]:
+            crossing = _Crossing(gained=gained, follows=(here, *theirs))
+    closing = (subject,) if edit.action == "delete" else edit.closing
+    if ends := _own_ends(rows, list(closing)):
+        staying = [name for name, _ in rows.items(tables.BRANCH) if name not in closing]
+        kept = [here] * (branch not in closing) + [trail.end(rows, n).entry for n in staying]
+        crossing.lost, elsewhere = trail.apart(rows, ends, [*kept, *crossing.follows])
+        crossing.gained = crossing.gained if edit.action == "pick" else elsewhere
+    return crossing
+
+
+def _own_ends(rows: Rows, branches: list[str]) -> list[int]:
+    return [end.entry for end in (trail.end(rows, name) for name in branches) if not end.inherited]
+
+
+def _acted(entries: list[Body], opposite: list[Body]) -> dict[str, None]:
+    """The keys that these entries put in force, in order. To undo a revert is to redo its keys."""
+    keys = [key for body in opposite if body.entry.kind == "revert" for key in body.entry.keys]
+    reverted = {key for body in entries if body.entry.kind == "revert" for key in body.entry.keys}
+    acts = [body.effect.key for body in entries if body.entry.kind in ("prepared", "replayed")]
+    return dict.fromkeys(keys + [key for key in acts if key not in reverted])
+
+
+def _in_force(rows: Rows, keys: list[str]) -> list[tuple[Body, Effect]]:
+    bodies = (journal.get(rows, key) for key in keys)
+    return [(body, journal.shown(rows, body)) for body in bodies if body.effect.in_force]
+
+
+def _proposals(rows: Rows, crossing: _Crossing) -> list[Body]:
+    """The effects still to be made that no surviving trail asks for."""
+    kept = {body.effect.key for body in crossing.gained if body.entry.effect}
+    numbers = {body.entry.number for body in crossing.lost}
+    keys = dict.fromkeys(body.effect.key for body in crossing.lost if body.entry.effect)
+    bodies = (journal.get(rows, key) for key in keys if key not in kept)
+    return [
+        body
+        for body in bodies
+        if (body.effect.state == "proposed" or body.effect.owed)
+        and (body.origin or body.entry.number) in numbers
+    ]
+
+
+def _require_safe(edit: Edit, effects: list[Effect], dropped: list[Body]) -> None:
+    findings, hints = [], []
+    if unsettled := [effect for effect in effects if effect.in_flight]:
+        findings.append(f"no outcome is recorded for {_listed(unsettled)}")
+        hints.append(names.how_to_settle(unsettled[0].key))
+    if owed := [body.effect for body in dropped if body.effect.owed]:
+        findings.append(f"it would drop the required {_listed(owed)}")
+        hints.append(
+            f"Keep {owed[0].key!r} with {names.command('carry', owed[0].key)} on the branch that "
+            f"goes on, or give it up with {names.command('waive', owed[0].key)}."
+        )
+    if findings:
+        doing = "roll back" if edit.action == "rollback" else edit.action
+        raise (steps.Unsettled if unsettled else Refused)(
+            f"Cannot {doing}: {', and '.join(findings)}.",
+            " ".join([*hints, "--force goes on regardless, and is recorded."]),
+        )
+
+
+def _listed(effects: list[Effect]) -> str:
+    named = ", ".join(f"{effect.key!r} ({effect.state})" for effect in effects[:10])
+    more = f" and {len(effects) - 10:,} more" if len(effects) > 10 else ""
+    return f"effect{'s' * (len(effects) > 1)} {named}{more}"
+
+
+def _mark(rows: Rows, body: Body, branch: str, *, behind: bool) -> None:
+    place = f"{body.twin}/{body.effect.key}"
+    others = tuple(name for name in rows.get(journal.BEHIND, place) or () if name != branch)
+    if branches := others + (branch,) * behind:
+        rows.put(journal.BEHIND, place, branches)
+    else:
+        rows.delete(journal.BEHIND, place)
+
+
+def _regain(rows: Rows, branch: str, crossing: _Crossing) -> None:
+    """A rollback forward brings back what an earlier one left behind."""
+    for key in _acted(crossing.gained, crossing.lost):
+        _mark(rows, journal.get(rows, key), branch, behind=False)
+    for past in crossing.gained:
+        if past.entry.kind == "proposed":
+            body = journal.get(rows, past.effect.key)
+            if body.effect.state == "dropped":
+                steps.write(rows, "proposed", body, {"state": "proposed"})

@@ -1,0 +1,42 @@
+"""How effects look."""
+
+from collections.abc import Sequence
+
+import cowfs
+from cowfs_cli.output import Piece, say
+
+_COLOURS = {"confirmed": "green", "unknown": "red", "prepared": "yellow", "executed": "yellow"}
+_SHOWN = 20
+
+
+def state(effect: "cowfs.Effect") -> Piece:
+    return effect.state, _COLOURS.get(effect.state, "dim")
+
+
+def traits(effect: "cowfs.Effect") -> list[str]:
+    flags = {
+        "required": effect.required and not effect.waived,
+        "waived": effect.waived,
+        "carried": effect.carried and effect.state == "proposed",
+        "reversible": effect.reversible,
+        "files rolled back": effect.rolled_back and effect.in_force,
+    }
+    return [name for name, holds in flags.items() if holds]
+
+
+def line(effect: "cowfs.Effect") -> list[Piece]:
+    what = " ".join(filter(None, (effect.label, effect.target)))
+    notes = f" ({', '.join(traits(effect))})" if traits(effect) else ""
+    return [(effect.key, "cyan"), " ", state(effect), f": {what}" if what else "", (notes, "dim")]
+
+
+def list_effects(effects: Sequence["cowfs.Effect"]) -> None:
+    """One indented line each, then what can be done about them. The caller gives the heading."""
+    for effect in effects[:_SHOWN]:
+        say("  ", *line(effect))
+    if len(effects) > _SHOWN:
+        say((f"  and {len(effects) - _SHOWN:,} more; see `cowfs effect list`", "dim"))
+    if any(effect.state == "unknown" for effect in effects):
+        say("Settle the unknown ones with `cowfs effect check|confirm|fail KEY`.")
+    if any(e.state == "confirmed" and e.reversible and e.rolled_back for e in effects):
+        say("`cowfs effect compensate --rolled-back` takes the reversible ones back.")

@@ -1,0 +1,74 @@
+"""Who is carrying an effect out. Once they are gone, its outcome is unknown."""
+
+import fcntl
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+
+from msgspec import Struct
+
+from cowfs_store import disk
+
+_FLOCK = struct.Struct("hhqqi4x")
+
+
+class Holder(Struct, frozen=True, omit_defaults=True):
+    """It is present for as long as each of the signs that it has still holds."""
+
+    expires: datetime | None = None
+    process: tuple[int, str] | None = None
+    """An id, and what tells this process from a later one with that id."""
+    lock: tuple[bytes, int] | None = None
+    """A file, and the byte of it that is locked."""
+
+    def present(self) -> bool:
+        if self.expires and self.expires <= datetime.now(UTC):
+            return False
+        if self.process and birth(self.process[0]) != self.process[1]:
+            return False
+        return not self.lock or _is_locked(*self.lock)
+
+
+def birth(pid: int) -> str | None:
+    """When the process started, or None if it has ended."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
+    except OSError:
+        return None
+    return None if fields[0] in b"ZX" else f"{boot}:{int(fields[19])}"
+
+
+@contextmanager
+def holding(store: Path) -> Iterator[tuple[Holder, int]]:
+    """A holder, and its descriptor. A child that inherits that is a holder too.
+
+    So a command that outlives a killed cowfs is waited for, and not checked while it still acts.
+    """
+    path, offset = os.fsencode(store / "effects.lock"), int.from_bytes(os.urandom(7))
+    with disk.explained("lock the effect"):
+        fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _byte(offset))
+        yield Holder(lock=(path, offset)), fd
+    finally:
+        os.close(fd)
+
+
+def _byte(offset: int) -> bytes:
+    return _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, offset, 1, 0)
+
+
+def _is_locked(path: bytes, offset: int) -> bool:
+    try:
+        fd = os.open(path, os.O_RDONLY)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):  # A clone, or a moved store.
+        return False
+    try:
+        found = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _byte(offset))
+    finally:
+        os.close(fd)
+    return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)

@@ -1,0 +1,251 @@
+"""The journal step by step, for callers that act between the steps, perhaps in other processes."""
+
+import builtins
+import os
+from contextlib import AbstractContextManager
+from typing import Any
+
+from msgspec import structs
+
+from cowfs.effects import holders, journal, leases, names, payloads, steps
+from cowfs.effects.holders import Holder
+from cowfs.effects.journal import Body
+from cowfs.effects.leases import Span
+from cowfs.effects.records import Effect, Entry, State
+from cowfs.effects.steps import Intent, Unsettled
+from cowfs.errors import Error, Invalid, NotFound, Refused
+from cowfs_store.catalogue import Rows
+from cowfs_store.store import Store
+
+
+class Stepwise:
+    def __init__(self, store: Store, workspace: str, branch: str) -> None:
+        self._store, self._workspace, self._branch = store, workspace, branch
+
+    def propose(
+        self,
+        key: str,
+        *,
+        request: object = None,
+        label: str = "",
+        target: str = "",
+        required: bool = False,
+        reversible: bool = False,
+        run: str | None = None,
+    ) -> Effect:
+        """Record an intention. It authorizes nothing; a required one is not dropped unasked."""
+        intent = intend(key, request, label, target, run, required=required, reversible=reversible)
+        with self._writing() as rows:
+            return journal.shown(rows, steps.propose(rows, self._branch, intent))
+
+    def prepare(
+        self,
+        key: str,
+        *,
+        request: object = None,
+        label: str = "",
+        target: str = "",
+        required: bool = False,
+        reversible: bool = False,
+        distinct: bool = False,
+        holder: int | None = None,
+        ttl: Span | None = None,
+        token: int | None = None,
+        epoch: int | None = None,
+        run: str | None = None,
+    ) -> Effect:
+        """Get leave to act, durably. Act only if the state is "prepared".
+
+        It is "confirmed" if the action has already happened; one in flight raises `Unsettled`.
+        The effect turns "unknown" when the process `holder` ends or `ttl` passes. With neither,
+        the holder is this process. Any process may record the outcome.
+        """
+        intent = intend(key, request, label, target, run, required=required, reversible=reversible)
+        intent = structs.replace(intent, distinct=distinct, token=token, epoch=epoch)
+        body, fresh = self._prepare(intent, _holder(holder, ttl))
+        with self._reading() as rows:
+            effect = journal.shown(rows, body)
+        if body.effect.in_flight and not fresh:
+            raise unsettled(effect)
+        return effect
+
+    def executed(self, key: str, *, note: str = "") -> Effect:
+        """The request was sent, and no answer has come yet."""
+        return self._settle(key, "executed", note)
+
+    def confirm(self, key: str, reply: object = None, *, note: str = "") -> Effect:
+        """It happened. Repeats get `reply`."""
+        return self._settle(key, "confirmed", note, payloads.encode(reply, "reply"))
+
+    def fail(self, key: str, *, note: str = "") -> Effect:
+        """It certainly did not happen, so the key may be tried again."""
+        return self._settle(key, "failed", note)
+
+    def abandon(self, key: str, *, note: str = "") -> Effect:
+        """Nobody is waiting for its answer any more, and it may have happened: it is unknown."""
+        return self._settle(key, "unknown", note)
+
+    def waive(self, key: str, *, note: str = "") -> Effect:
+        """A required effect may be dropped."""
+        fields = {"waived": True, "carried": False, "note": names.text(note, "note")}
+        with self._writing() as rows:
+            return journal.shown(rows, steps.write(rows, "waived", _pending(rows, key), fields))
+
+    def carry(self, key: str) -> Effect:
+        """Move a proposal to this branch, and keep it through rollbacks."""
+        fields = {"state": "proposed", "carried": True, "waived": False, "branch": self._branch}
+        with self._writing() as rows:
+            old = _pending(rows, key)
+            body = steps.write(rows, "carried", old, fields, on=self._branch, opens=True)
+            return journal.shown(rows, body)
+
+    def repeats(
+        self, *, label: str = "", target: str = "", request: object = None
+    ) -> Effect | None:
+        """The rolled-back effect that this action would repeat, and be held for. It only reads."""
+        intent = intend("?", request, label, target, None)
+        with self._reading() as rows:
+            return steps.repeats(rows, intent)
+
+    def get(self, key: str) -> Effect | None:
+        with self._reading() as rows:
+            body = journal.find(rows, names.key(key))
+            return body and journal.shown(rows, body)
+
+    def show(self, key: str) -> Effect:
+        """Like `get`, but an unknown key is an error."""
+        with self._reading() as rows:
+            return journal.shown(rows, journal.get(rows, names.key(key)))
+
+    def request(self, key: str) -> Any:
+        return self._payload(key, "request")
+
+    def reply(self, key: str) -> Any:
+        return self._payload(key, "reply")
+
+    def list(self, *, only_open: bool = False) -> builtins.list[Effect]:
+        """Oldest first. The open ones, proposed or owed or in flight, have an index of their own."""
+        with self._reading() as rows:
+            return journal.effects(rows, only_open=only_open)
+
+    def entries(self, *, after: int = 0) -> builtins.list[Entry]:
+        """The journal itself, edits and leases included, from entry `after` + 1 on."""
+        with self._reading() as rows:
+            return [*journal.entries(rows, after)]
+
+    def erase(self, key: str) -> None:
+        """Forget the effect's request, reply and commands. The next gc takes them off the disk."""
+        with self._writing() as rows:
+            key = journal.get(rows, names.key(key)).effect.key
+            secrets = [sealed.secret for of, sealed in journal.all_payloads(rows) if of == key]
+            journal.erase_payloads(rows, secrets)
+
+    @property
+    def epoch(self) -> int:
+        """It rises with each edit. An effect that is given an older one is refused."""
+        with self._reading() as rows:
+            return journal.tip(rows).epoch
+
+    @property
+    def held(self) -> str | None:
+        """Why new effects are refused until `acknowledge`, as in a fresh clone."""
+        with self._reading() as rows:
+            return rows.get(journal.HOLD, "")
+
+    def acknowledge(self) -> bool:
+        """Lift the hold on new effects. False if there was none."""
+        with self._writing() as rows:
+            if reason := rows.get(journal.HOLD, ""):
+                rows.delete(journal.HOLD, "")
+                journal.note(rows, "acknowledged", self._branch, {"reason": reason})
+            return bool(reason)
+
+    def _reading(self) -> AbstractContextManager[Rows]:
+        return self._store.catalogue.reading(self._workspace)
+
+    def _writing(self) -> AbstractContextManager[Rows]:
+        return self._store.publishing(self._workspace)
+
+    def _prepare(self, intent: Intent, holder: Holder) -> tuple[Body, bool]:
+        with self._writing() as rows:
+            body, fresh = steps.prepare(self._store.objects, rows, self._branch, intent, holder)
+        if fresh:
+            try:
+                self._await_replicas()
+            except Error as error:
+                self._settle(intent.key, "failed", f"never started: {error.message}"[:500])
+                raise
+        return body, fresh
+
+    def _await_replicas(self) -> None:
+        pass
+
+    def _settle(
+        self,
+        key: str,
+        state: State,
+        note: str = "",
+        reply: bytes | None = None,
+        attempt: int | None = None,
+    ) -> Effect:
+        key, note = names.key(key), names.text(note, "note")
+        with self._writing() as rows:
+            body = steps.settle(self._store.objects, rows, key, state, note, reply, attempt)
+            return journal.shown(rows, body)
+
+    def _payload(self, key: str, name: str) -> Any:
+        with self._reading() as rows:
+            body = journal.get(rows, names.key(key))
+            data = journal.payload(self._store.objects, rows, body, name)
+        if data is None:
+            raise NotFound(
+                f"Effect {key!r} is {body.effect.state}, but its {name} was not kept or has "
+                "been erased.",
+                hint=f"See {names.command('show', key)}.",
+            )
+        return payloads.decode(data)
+
+
+def intend(
+    key: str, request: object, label: str, target: str, run: str | None, **flags: Any
+) -> Intent:
+    return Intent(
+        key=names.key(key),
+        request=payloads.encode(request, "request"),
+        label=names.text(label, "label"),
+        target=names.text(target, "target"),
+        run=run and names.text(run, "run id"),
+        **flags,
+    )
+
+
+def unsettled(effect: Effect) -> Unsettled:
+    if effect.state == "unknown":
+        return Unsettled(
+            f"Effect {effect.key!r} is unknown: it was started, and may have happened.",
+            hint=names.how_to_settle(effect.key),
+        )
+    return Unsettled(
+        f"Effect {effect.key!r} is in flight on branch {effect.branch!r}.",
+        hint="Try again when it has finished, to get its reply.",
+    )
+
+
+def _holder(pid: int | None, ttl: Span | None) -> Holder:
+    expires = None if ttl is None else leases.deadline(ttl)
+    if pid is None and expires:
+        return Holder(expires)
+    pid = os.getpid() if pid is None else pid
+    if born := holders.birth(pid):
+        return Holder(expires, (pid, born))
+    raise Invalid(f"There is no process {pid}.", hint="Name the process that will act.")
+
+
+def _pending(rows: Rows, key: str) -> Body:
+    body = journal.get(rows, names.key(key))
+    if body.effect.state not in ("proposed", "failed", "dropped"):
+        raise Refused(
+            f"Effect {key!r} is {body.effect.state}, so it is not waiting to be made.",
+            hint=names.how_to_settle(key) if body.effect.in_flight else "Nothing needs doing.",
+        )
+    return body
