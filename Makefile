@@ -1,0 +1,49 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+READY := $(VENV)/.ready
+
+.PHONY: test test-s3 soak lint format bench demo docs setup
+
+test: setup
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+
+test-s3: setup
+	PYTHON=$(BIN)/python scripts/test-s3 $(ARGS)
+
+soak: setup
+	$(BIN)/pytest -m soak $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(READY)
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+bench: $(READY)
+	scripts/system-packages bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+demo: $(VENV)/bin/cowfs
+	scripts/system-packages use
+	PATH="$(BIN):$$PATH" scripts/demo "$$DIR"
+
+docs: $(READY)
+	$(BIN)/python -m cowfs_cli.reference > docs/commands.md
+
+setup: $(READY)
+	scripts/system-packages test
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV) || { scripts/system-packages venv && $(PYTHON) -m venv $(VENV); }
+
+$(VENV)/bin/cowfs: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+
+$(READY): pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
