@@ -8,6 +8,7 @@ import shutil
 import socket
 import subprocess
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 from cowfs.errors import MountFailed
@@ -19,8 +20,21 @@ _FORCE, _DETACH, _NOFOLLOW = 1, 2, 8
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
+def is_portable() -> bool:
+    """Whether COWFS_DRIVER asks for the driver on fusepy."""
+    driver = os.environ.get("COWFS_DRIVER") or "direct"
+    if driver not in ("direct", "fusepy"):
+        raise MountFailed(
+            f"COWFS_DRIVER is {driver!r}, which is not a driver.",
+            hint="Set it to `direct` or `fusepy`, or unset it.",
+        )
+    return driver == "fusepy"
+
+
 def require() -> None:
     """Say what is missing, if this user cannot mount."""
+    if is_portable():
+        _require_fusepy()
     try:
         os.close(os.open(DEVICE, os.O_RDWR))
     except PermissionError:
@@ -83,6 +97,17 @@ def widen_readahead(device_number: int) -> None:
     name = f"{os.major(device_number)}:{os.minor(device_number)}"
     with suppress(OSError):
         Path("/sys/class/bdi", name, "read_ahead_kb").write_text(str(protocol.MAX_WRITE >> 10))
+
+
+def _require_fusepy() -> None:
+    try:
+        import_module("cowfs.fuse.portable")
+    except (ImportError, OSError, AttributeError) as error:
+        raise MountFailed(
+            f"The fusepy driver cannot start: {error}.",
+            hint="Install `agent-cowfs[fusepy]` and libfuse 2 (`sudo apt install libfuse2`), "
+            "or unset COWFS_DRIVER.",
+        ) from None
 
 
 def _fusermount() -> str:

@@ -23,7 +23,8 @@ from typing import Any, NoReturn
 from msgspec import Struct
 
 from cowfs.errors import Error
-from cowfs.fuse import protocol
+from cowfs.fuse import protocol, wake
+from cowfs.fuse.events import Event
 from cowfs.mount.channel import Channel, Gone
 from cowfs.mount.plain import syncfs
 
@@ -44,6 +45,12 @@ class _Notify(Struct, tag=True):
     notices: list[bytes]
 
 
+class _Wake(Struct, tag=True):
+    folder: bytes
+    door: bytes
+    events: list[Event]
+
+
 class _Spawn(Struct, tag=True):
     """The child's end of a channel follows."""
 
@@ -55,7 +62,7 @@ class _Call(Struct, tag=True):
     arguments: list[Any]
 
 
-_Job = _Attach | _Flush | _Notify | _Spawn | _Call
+_Job = _Attach | _Flush | _Notify | _Wake | _Spawn | _Call
 
 
 class Companion:
@@ -86,6 +93,10 @@ class Companion:
             batch = notices[first : first + _NOTICES_AT_ONCE]
             if self._ask(_Notify(batch)) is None:
                 _notify(self._device, batch)
+
+    def wake(self, folder: Path, door: bytes, events: list[Event]) -> None:
+        """Raise inotify events. Only the companion can, as the stage knows it by its pid."""
+        self._ask(_Wake(bytes(folder), door, events))
 
     def call(self, function: Callable[..., object], *arguments: object) -> bool:
         """Run a module-level function there, on JSON arguments. False if the companion is gone."""
@@ -137,6 +148,8 @@ class _Worker:
                 _flush(job)
             case _Notify(notices):
                 _notify(self.device, notices)
+            case _Wake(folder, door, events):
+                wake.raise_events(self.device, folder, door, events)
             case _Call(function, arguments):
                 _function_named(function)(*arguments)
             case _Spawn(function):

@@ -8,20 +8,31 @@ import time
 from contextlib import ExitStack, suppress
 from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 
-from cowfs.errors import Busy, DeadMount, Error, StorageFailed
+from cowfs.errors import Busy, DeadMount, Error, Refused, StorageFailed
 from cowfs.fuse import device, invalidate
 from cowfs.fuse.server import Server
 from cowfs.history.switch import Switch, Switched, switch
-from cowfs.mount import jobs, processes, table
+from cowfs.mount import jobs, processes, table, watchers
 from cowfs.mount.companion import Companion
 from cowfs.mount.control import Control
 from cowfs.mount.folder import Folder
 from cowfs.mount.options import Options
+from cowfs.mount.processes import Descriptor
 from cowfs.mount.sealer import Sealer
-from cowfs.mount.service import SOCKET, Reload, Request, Service, State, Stay, Unmount
+from cowfs.mount.service import (
+    SOCKET,
+    Reload,
+    Request,
+    Service,
+    State,
+    Stay,
+    TakeCheckpoint,
+    Unmount,
+)
 from cowfs.mount.upkeep import Upkeep
 from cowfs.rows import get_workspace
 from cowfs.text import quoted
@@ -29,6 +40,9 @@ from cowfs.tree.branch import LiveBranch
 from cowfs.tree.transition import Transition
 from cowfs_store import disk
 from cowfs_store.store import Store
+
+if TYPE_CHECKING:
+    from cowfs.fuse.portable import PortableServer
 
 logger = logging.getLogger("cowfs")
 JOBS = [import_module(f"{jobs.__name__}.{job.name}") for job in pkgutil.iter_modules(jobs.__path__)]
@@ -42,6 +56,7 @@ class Mount(Service):
         self.path = Path(os.fsdecode(options.folder))
         self.temporary = options.temporary
         self.companion = Companion()
+        self._portable = import_module("cowfs.fuse.portable") if device.is_portable() else None
         self.ended = threading.Event()
         """The kernel has closed the connection."""
         self.closed = threading.Event()
@@ -50,6 +65,7 @@ class Mount(Service):
         self._switching = threading.RLock()
         store = Store.open(Path(os.fsdecode(options.store)))
         super().__init__(LiveBranch(store, options.workspace, options.branch))
+        self.branch.files.read_only = options.read_only
         with store.catalogue.reading(options.workspace) as rows:
             self.workspace_path = get_workspace(rows).folder
         self.upkeep = Upkeep(self.branch, self.barrier)
@@ -65,14 +81,9 @@ class Mount(Service):
             if folder and folder.row.phase == "plain":
                 folder.hide()
                 undo.callback(folder.reveal, branch)
-            fd = device.mount(self.path, source.encode(), allow_other=self.options.allow_other)
-            undo.callback(device.unmount, self.path, dead=True)
+            self.server = self._attach(source.encode(), undo)
             self.mounted = table.of_branch(source.branch)[-1]
-            clone = device.clone(fd)
-            self.companion.attach(fd, clone)
-            os.close(clone)
             undo.pop_all()
-        self.server = Server(fd, branch, self.upkeep)
         threading.Thread(target=self._serve, daemon=True).start()
         self.companion.flush(self.path, start=False)  # Waits for the kernel's INIT.
         device.widen_readahead(self.mounted.device)
@@ -87,6 +98,10 @@ class Mount(Service):
         match request:
             case Unmount(caller):
                 return self.unmount(caller)
+            case TakeCheckpoint() if self.options.read_only:
+                raise Refused(
+                    "This is a read-only view of a checkpoint.", hint="`cowfs fork` makes a copy."
+                )
             case Reload():
                 self.upkeep.reload()
             case Stay():
@@ -122,11 +137,14 @@ class Mount(Service):
 
     def switch(self, request: Switch) -> Switched:
         stale: set[int] = set()
+        descriptors: list[Descriptor] = []
 
         def find_stale(transition: Transition) -> None:
+            if transition.changed.inodes:
+                descriptors.extend(processes.descriptors())
             if not transition.replaced:
                 return
-            held = processes.open_files(self.mounted, [self.path, self.workspace_path])
+            held = processes.open_files(self.mounted, [self.path, self.workspace_path], descriptors)
             old = [file for file in held if file.node in transition.replaced]
             stale.update(file.pid for file in old)
             # SQLite, for one, would copy rolled-back rows from its old WAL into the main file.
@@ -138,10 +156,21 @@ class Mount(Service):
             self.barrier()
             with self.branch.paused():
                 switched, transition = switch(self.branch, request, find_stale)
-                invalidate.begin(self.server, transition)
-            invalidate.finish(self.server, transition, self.companion.notify)
+                if isinstance(self.server, Server):  # With the other, the kernel caches nothing.
+                    invalidate.begin(self.server, transition)
+            if isinstance(self.server, Server):
+                self._refresh(self.server, transition, descriptors)
         named = tuple((pid, processes.command_of(pid)) for pid in sorted(stale))
         return structs.replace(switched, stale=named)
+
+    def refresh(self, plain: bool) -> list[str]:
+        super().refresh(plain)
+        if not (plain and self.folder):
+            return []
+        with self._switching:
+            self.folder.refresh_hidden(self.branch)
+            notices, self.folder.notices = self.folder.notices, []
+        return notices
 
     def unmount(self, caller: int = 0, *, insist: bool = False) -> list[str]:
         """Detach the mount and hand the branch back. `insist` does not wait for its users."""
@@ -157,6 +186,25 @@ class Mount(Service):
                 self.branch.close()
                 os.close(self.options.lock)
                 self.closed.set()
+
+    def _attach(self, source: str, undo: ExitStack) -> "Server | PortableServer":
+        flags = {"allow_other": self.options.allow_other, "read_only": self.options.read_only}
+        if self._portable:
+            server: PortableServer = self._portable.PortableServer(self.branch, self.upkeep)
+            server.mount(self.path, source, **flags)
+            undo.callback(device.unmount, self.path, dead=True)
+            return server
+        fd = device.mount(self.path, source, **flags)
+        undo.callback(device.unmount, self.path, dead=True)
+        clone = device.clone(fd)
+        self.companion.attach(fd, clone)
+        os.close(clone)
+        return Server(fd, self.branch, self.upkeep)
+
+    def _refresh(self, server: Server, transition: Transition, among: list[Descriptor]) -> None:
+        invalidate.finish(server, transition, self.companion.notify)
+        if watched := processes.watched_nodes(self.mounted, among):
+            watchers.wake(server, self.companion, self.path, transition, watched)
 
     def _serve(self) -> None:
         try:

@@ -5,7 +5,7 @@ Nothing here calls into a mount, so it is safe while requests are paused.
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +14,11 @@ from cowfs.mount import table
 from cowfs.text import printable
 
 _FDINFO = re.compile(rb"flags:\s*(\d+)\nmnt_id:\s*(\d+)\nino:\s*(\d+)")
+_WATCH = rb" ino:([0-9a-f]+) sdev:%x "
+_WATCHERS = "anon_inode:inotify", "anon_inode:[fanotify]"
+
+Descriptor = tuple[int, str, str]
+"""A process, a descriptor's number, and what it points to."""
 
 
 class OpenFile(NamedTuple):
@@ -22,8 +27,8 @@ class OpenFile(NamedTuple):
     writable: bool
 
 
-def descriptors() -> Iterator[tuple[int, str, str]]:
-    """Each open descriptor of each process: pid, number, and what it points to."""
+def descriptors() -> Iterator[Descriptor]:
+    """Each open descriptor of each process."""
     for pid in _pids():
         try:
             folder = os.open(f"/proc/{pid}/fd", os.O_RDONLY | os.O_DIRECTORY)
@@ -40,11 +45,13 @@ def descriptors() -> Iterator[tuple[int, str, str]]:
         yield from found
 
 
-def open_files(mount: table.Mounted, paths: Sequence[Path]) -> list[OpenFile]:
+def open_files(
+    mount: table.Mounted, paths: Sequence[Path], among: Iterable[Descriptor]
+) -> list[OpenFile]:
     """The files held open on a mount, which other namespaces may show at any of `paths`."""
     prefixes, found = tuple(f"{path}/" for path in paths), []
     ours = {mount.id: True}
-    for pid, fd, target in descriptors():
+    for pid, fd, target in among:
         if not target.startswith(prefixes):
             continue
         with suppress(OSError):
@@ -53,6 +60,17 @@ def open_files(mount: table.Mounted, paths: Sequence[Path]) -> list[OpenFile]:
                     ours |= {other.id: other.device == mount.device for other in table.mounts(pid)}
                 if ours.get(int(info[2])):
                     found.append(OpenFile(pid, int(info[3]), bool(int(info[1], 8) & os.O_ACCMODE)))
+    return found
+
+
+def watched_nodes(mount: table.Mounted, among: Iterable[Descriptor]) -> set[int]:
+    """The files and folders of a mount that file watchers have marked."""
+    watch, found = _WATCH % (os.major(mount.device) << 20 | os.minor(mount.device)), set[int]()
+    for pid, fd, target in among:
+        if target in _WATCHERS:
+            with suppress(OSError):
+                marks = Path(f"/proc/{pid}/fdinfo/{fd}").read_bytes()
+                found.update(int(node, 16) for node in re.findall(watch, marks))
     return found
 
 
