@@ -1,9 +1,86 @@
-"""Retention."""
+"""Keeping and letting go of history: pin, gc and purge."""
 
-from cowfs.api.session import Session
+from collections.abc import Iterable
+from datetime import timedelta
 
-__all__: list[str] = []
+from msgspec import structs
+
+from cowfs import rows as tables
+from cowfs.api import places
+from cowfs.api.places import PathLike
+from cowfs.api.session import Ref, Session
+from cowfs.errors import Invalid, NotFound
+from cowfs.history.branches import kept
+from cowfs.mount.plain import Progress
+from cowfs.retention import gc as collector
+from cowfs.retention import owners
+from cowfs.retention.gc import Collected
+from cowfs.retention.policy import Policy
+from cowfs.rows import Checkpoint
+from cowfs.text import quoted
+from cowfs.times import parse_span
+from cowfs_store.store import Store
+
+__all__ = ["Collected", "gc"]
 
 
 class Retention(Session):
-    pass
+    def pin(self, ref: Ref = "@") -> Checkpoint:
+        """Keep a checkpoint whatever the policy says."""
+        return self._set_pinned(ref, True)
+
+    def unpin(self, ref: Ref = "@") -> Checkpoint:
+        return self._set_pinned(ref, False)
+
+    def gc(
+        self,
+        *,
+        keep_last: int | None = None,
+        keep_within: str | timedelta | None = None,
+        drop: Ref | Iterable[Ref] = (),
+        dry_run: bool = False,
+    ) -> Collected:
+        """Drop this workspace's expired checkpoints, and free all unused space in the store.
+
+        `keep_last` and `keep_within` together replace the standing policy for this call.
+        `drop` gives up just those checkpoints, even named ones.
+        """
+        drop = [drop] if isinstance(drop, str | Checkpoint) else list(drop)
+        rules = Policy.standing(self._store, self.id)
+        if keep_last is not None or keep_within is not None:
+            if drop:
+                raise Invalid("Give checkpoints to drop or rules to keep by.", "Not both at once.")
+            span = parse_span(keep_within if keep_within is not None else "0")
+            if (keep_last or 0) < 0 or span < timedelta(0):
+                raise Invalid("What to keep cannot be negative.", hint="Use 0 or more.")
+            rules = Policy(keep_last=keep_last or 0, keep_within=span, keep_named=rules.keep_named)
+        ids = [self._resolve(ref).id for ref in drop]
+        choice = collector.by_id(ids) if ids else collector.by_policy(rules)
+        return collector.run(
+            self._store, {self.id: choice}, dry_run=dry_run, progress=self.progress
+        )
+
+    def _set_pinned(self, ref: Ref, pinned: bool) -> Checkpoint:
+        found = self._resolve(ref)
+        with self._store.catalogue.writing(self.id) as rows:
+            checkpoint = structs.replace(kept(rows, found.id), pinned=pinned)
+            rows.put(tables.CHECKPOINT, checkpoint.id, checkpoint)
+        return checkpoint
+
+
+def gc(
+    store: PathLike | None = None, *, dry_run: bool = False, progress: Progress | None = None
+) -> Collected:
+    """Apply each workspace's standing policy, and free all unused space in the store."""
+    opened = existing_store(store)
+    choices = {
+        workspace: collector.by_policy(Policy.standing(opened, workspace))
+        for workspace in owners.workspace_ids(opened)
+    }
+    return collector.run(opened, choices, dry_run=dry_run, progress=progress)
+
+
+def existing_store(store: PathLike | None) -> Store:
+    if not Store.exists(home := places.store_path(store)):
+        raise NotFound(f"There is no store at {quoted(home)}.", hint="Name it with --store.")
+    return Store.open(home)

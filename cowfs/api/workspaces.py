@@ -1,22 +1,23 @@
 """The workspaces of a store: listing and deleting them."""
 
 import shutil
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from msgspec import Struct
 
+from cowfs import replica, settings
 from cowfs import rows as tables
-from cowfs import settings
 from cowfs.api import places
 from cowfs.api.places import PathLike
-from cowfs.errors import NotFound, Refused
+from cowfs.errors import Damaged, NotFound, Refused
 from cowfs.history import refs
 from cowfs.mount import table
 from cowfs.mount.owner import Access
 from cowfs.rows import MAIN, WorkspaceRow
 from cowfs.text import quoted
 from cowfs.tree.sealed import SealedTree
+from cowfs_store.replica.lazy import ORIGIN
 from cowfs_store.store import Store
 
 
@@ -28,7 +29,10 @@ class WorkspaceInfo(Struct, frozen=True):
     checkpoints: int
     files: int
     bytes: int
-    """The size of main's files as last sealed, before sharing and compression."""
+    """The size of main's files as last sealed, before sharing and compression.
+
+    This and `files` are 0 if the tree is damaged, or is a lazy clone's.
+    """
 
 
 def workspaces(store: PathLike | None = None) -> list[WorkspaceInfo]:
@@ -67,6 +71,7 @@ def delete_workspace(
             )
         info = _describe(opened, row)
         if not dry_run:
+            replica.forget(opened, row.id)
             with opened.catalogue.writing(row.id) as rows:
                 rows.clear()
                 rows.within("").delete(tables.WORKSPACE, row.id)
@@ -80,6 +85,10 @@ def _describe(store: Store, row: WorkspaceRow) -> WorkspaceInfo:
     with store.catalogue.reading(row.id) as rows:
         main, branches = tables.get_branch(rows, MAIN), len(rows.values(tables.BRANCH))
         checkpoints = sum(1 for _ in refs.timeline(rows))
-    files, size = SealedTree(store.forest, main.root).totals()
+        lazy = rows.within("").get(ORIGIN, row.id)
+    files = size = 0
+    if not lazy:  # Counting a lazy clone's files would fetch its whole tree.
+        with suppress(Damaged):  # A damaged workspace must still be listed, and deleted.
+            files, size = SealedTree(store.forest, main.root).totals()
     mounted = bool(table.of_branch(main.id))
     return WorkspaceInfo(row.id, row.folder, mounted, branches, checkpoints, files, size)

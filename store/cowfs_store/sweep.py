@@ -14,6 +14,7 @@ from cowfs_store import disk, packs
 from cowfs_store.chunks import Digest
 from cowfs_store.objects import Objects
 from cowfs_store.packs import Location, PackWriter
+from cowfs_store.store import Store
 
 _TINY_PACK = 4 << 20
 _MANY_TINY_PACKS = 16
@@ -44,7 +45,7 @@ class Marks:
 
 
 def compact(
-    objects: Objects,
+    store: Store,
     closed: Mapping[int, int],
     *,
     thorough: bool,
@@ -54,6 +55,7 @@ def compact(
 
     Nobody may append to them any more. Returns the ones that could not be read, and so stay.
     """
+    objects = store.objects
     used, counts = Counter[int](), Counter[int]()
     for _, location in objects.index.items():
         used[location.pack] += location.size
@@ -68,7 +70,7 @@ def compact(
         chosen |= tiny
     # The emptiest go first, to make room for the rest.
     order = sorted(chosen, key=lambda pack: (used[pack] / closed[pack], pack))
-    mover = _Mover(objects, advance)
+    mover = _Mover(store, advance)
     try:
         unreadable = [
             pack
@@ -99,8 +101,8 @@ def _entries_of(
 
 
 class _Mover:
-    def __init__(self, objects: Objects, advance: Callable[[int, int], None]) -> None:
-        self.objects, self.advance = objects, advance
+    def __init__(self, store: Store, advance: Callable[[int, int], None]) -> None:
+        self.objects, self.reserve, self.advance = store.objects, store.reserve, advance
         self.writer: PackWriter | None = None
         self.moves: list[tuple[Digest, Location, Location]] = []
         self.moved_bytes = 0
@@ -108,14 +110,14 @@ class _Mover:
 
     def evacuate(self, pack: int, entries: list[tuple[int, int, Digest]]) -> bool:
         """On a nearly full disk it works from the pack's end, and cuts the pack back as it goes."""
-        space = os.statvfs(self.objects.folder)
-        cramped = space.f_bavail * space.f_frsize < _ROOMY_DISK
+        cramped = self.reserve.free() < _ROOMY_DISK
         fd = os.open(packs.pack_path(self.objects.folder, pack), os.O_RDWR)
         try:
             for offset, size, digest in reversed(entries) if cramped else entries:
                 if cramped and (not self.moves or self.moved_bytes >= _SMALL_STEP):
                     self.commit()
                     disk.truncate(fd, min(offset + size, os.fstat(fd).st_size))
+                    self.reserve.make_room()
                 elif len(self.moves) >= _LARGE_STEP_OBJECTS:
                     self.commit()
                 entry = b""

@@ -1,0 +1,80 @@
+"""Run gc now and then, in a process of its own that may outlive a short mount."""
+
+import logging
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cowfs import settings
+from cowfs.errors import Error
+from cowfs.mount.channel import Channel, Gone
+from cowfs.retention import quota
+from cowfs.settings import retention
+from cowfs.times import parse_span
+from cowfs_store.store import Store
+
+if TYPE_CHECKING:
+    from cowfs.mount.daemon import Mount
+
+logger = logging.getLogger("cowfs")
+STAMP = "gc.time"
+"""In the store. Its mtime is when gc last started by itself."""
+_LOOK_SECONDS, _LOOK_SECONDS_WITH_QUOTA = 60.0, 5.0
+
+
+def start(mount: "Mount") -> None:
+    # The first look is made at once: the mount of a `cowfs run` may be gone in a moment.
+    watch = _Watch(mount)
+    watch.look()
+    threading.Thread(target=watch.keep_looking, daemon=True).start()
+
+
+class _Watch:
+    def __init__(self, mount: "Mount") -> None:
+        self.mount, self.store = mount, mount.branch.store
+        self.pause = _LOOK_SECONDS
+
+    def keep_looking(self) -> None:
+        """A mount that nobody writes to makes no garbage, so it costs one comparison a look."""
+        log = self.mount.branch.log
+        seen = log.position
+        while not self.mount.closed.wait(self.pause):
+            if log.position != seen:
+                seen = log.position
+                self.look()
+
+    def look(self) -> None:
+        workspace = self.mount.branch.workspace
+        try:
+            section = settings.load(self.store.path, workspace, retention.Section)
+            interval = parse_span(section.interval).total_seconds()
+            limited = retention.parse_size(section.quota)
+            self.pause = _LOOK_SECONDS_WITH_QUOTA if limited else _LOOK_SECONDS
+            if interval and (self._is_due(interval) or quota.is_nearly_full(self.store, workspace)):
+                with suppress(OSError):
+                    (self.store.path / STAMP).touch(0o600)
+                if process := self.mount.companion.spawn(_collect):
+                    process[1].send((bytes(self.store.path), workspace))
+        except (Error, OSError, Gone) as error:
+            logger.error("gc could not be started: %s", error)
+
+    def _is_due(self, interval: float) -> bool:
+        stamp = self.store.path / STAMP
+        last = (stamp if stamp.exists() else self.store.path / "format").stat().st_mtime
+        return abs(time.time() - last) >= interval
+
+
+def _collect(channel: Channel) -> None:
+    store, workspace = channel.request(tuple[bytes, str])
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    os.nice(19)
+    from cowfs.retention.gc import run_unattended
+
+    try:
+        run_unattended(Store.open(Path(os.fsdecode(store))), workspace)
+    except Error as error:
+        logger.error("gc failed: %s %s", error.message, error.hint)

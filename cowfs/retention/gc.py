@@ -1,0 +1,143 @@
+"""Drop the checkpoints that have expired, then give their space back."""
+
+import logging
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from msgspec import Struct
+
+from cowfs import rows as tables
+from cowfs import settings
+from cowfs.errors import NoSpace, Refused
+from cowfs.history import refs
+from cowfs.mount.plain import Progress
+from cowfs.retention import owners, policy, quota
+from cowfs.retention.collect import collect, reclaimable
+from cowfs.retention.policy import Policy
+from cowfs.rows import Checkpoint
+from cowfs.settings import retention
+from cowfs.times import parse_span
+from cowfs_store import packs
+from cowfs_store.catalogue import Rows
+from cowfs_store.store import Store
+
+logger = logging.getLogger("cowfs")
+_DROPPED_AT_ONCE = 500  # A transaction must fit in the reserve of a full disk.
+_ROOMY_DISK = 1 << 30
+
+Choice = Callable[[Rows], list[Checkpoint]]
+"""Picks a workspace's checkpoints to drop."""
+
+
+class Collected(Struct, frozen=True, kw_only=True):
+    """What gc did, or in a dry run would do."""
+
+    dropped: tuple[str, ...]
+    """The ids of the checkpoints."""
+    kept: int
+    freed_bytes: int
+    store_bytes: int
+    dry_run: bool
+
+
+def by_policy(rules: Policy) -> Choice:
+    return partial(policy.expired, policy=rules)
+
+
+def by_id(ids: list[str]) -> Choice:
+    def choose(rows: Rows) -> list[Checkpoint]:
+        needed = policy.indispensable(rows)
+        for wanted in ids:
+            if wanted in needed:
+                raise Refused(
+                    f"Checkpoint {wanted} cannot be dropped: {needed[wanted]}.",
+                    hint="Nothing has changed. Drop it once that is no longer so.",
+                )
+        named = (tables.get_checkpoint(rows, wanted) for wanted in dict.fromkeys(ids))
+        return [checkpoint for checkpoint in named if not checkpoint.dropped]
+
+    return choose
+
+
+def run(
+    store: Store, choices: Mapping[str, Choice], *, dry_run: bool, progress: Progress | None
+) -> Collected:
+    """`choices` is by workspace. The sweep always covers the whole store."""
+    with owners.maintaining(store):
+        before = quota.store_size(store.path)
+        failures = [e for one in choices for e in owners.empty_logs(store, one).values()]
+        dropped = _drop_all(store, choices, dry_run)
+        if dry_run:
+            freed = reclaimable(store, set(dropped), progress)
+        else:
+            unreadable = collect(store, progress)
+            if any(isinstance(error, NoSpace) for error in failures):  # There may be room now.
+                failures = [e for one in choices for e in owners.empty_logs(store, one).values()]
+                dropped += _drop_all(store, choices, False)
+                unreadable = collect(store, progress)
+            for pack in unreadable:
+                path = packs.pack_path(store.objects.folder, pack)
+                logger.warning("%s cannot be read in full. Run `cowfs fsck --repair`.", path)
+            freed = max(before - quota.store_size(store.path), 0)
+        for error in failures:
+            logger.warning("A branch's log could not be sealed, and stays. %s", error)
+        with store.catalogue.reading() as rows:
+            kept = sum(1 for one in choices for _ in refs.timeline(rows.within(one)))
+        return Collected(
+            dropped=tuple(dropped),
+            kept=kept - len(dropped) * dry_run,
+            freed_bytes=freed,
+            store_bytes=quota.store_size(store.path) - freed * dry_run,
+            dry_run=dry_run,
+        )
+
+
+def run_unattended(store: Store, workspace: str) -> None:
+    """A mount's gc: each workspace's standing policy, then `workspace`'s quota."""
+    with owners.maintaining(store, wait=False) as alone:
+        if not alone:
+            return
+        choices = {
+            one: by_policy(Policy.standing(store, one))
+            for one in owners.workspace_ids(store)
+            if parse_span(settings.load(store.path, one, retention.Section).interval)
+        }
+        dropped = _drop_all(store, choices, False)
+        collect(store, thorough=False)
+        standing = Policy.standing(store, workspace)
+        least = Policy(keep_last=standing.keep_last, keep_named=standing.keep_named)
+        while quota.is_nearly_full(store, workspace):
+            with store.catalogue.reading(workspace) as rows:
+                spare = policy.expired(rows, least)
+            oldest = {checkpoint.id for checkpoint in spare[: len(spare) // 3 + 1]}
+            dropped += _drop(store, workspace, partial(_expired_among, oldest, least))
+            collect(store)
+            if len(oldest) == len(spare):
+                break
+        if dropped:
+            logger.info("gc dropped %d checkpoints.", len(dropped))
+
+
+def _expired_among(ids: set[str], rules: Policy, rows: Rows) -> list[Checkpoint]:
+    return [checkpoint for checkpoint in policy.expired(rows, rules) if checkpoint.id in ids]
+
+
+def _drop_all(store: Store, choices: Mapping[str, Choice], dry_run: bool) -> list[str]:
+    if not dry_run:
+        return [gone for one, choose in choices.items() for gone in _drop(store, one, choose)]
+    with store.catalogue.reading() as rows:
+        return [found.id for one, choose in choices.items() for found in choose(rows.within(one))]
+
+
+def _drop(store: Store, workspace: str, choose: Choice) -> list[str]:
+    dropped: list[str] = []
+    while True:
+        # Chosen in the transaction that drops them, so that no pin or fork can come between.
+        with store.catalogue.writing(workspace) as rows:
+            chosen = choose(rows)
+            batch = chosen[: _DROPPED_AT_ONCE if store.reserve.spare() < _ROOMY_DISK else None]
+            for checkpoint in batch:
+                policy.drop(rows, checkpoint)
+        dropped += [checkpoint.id for checkpoint in batch]
+        if len(batch) == len(chosen):
+            return dropped

@@ -1,0 +1,60 @@
+"""Asking every branch's owner the same thing, and keeping out other maintenance."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from cowfs import rows as tables
+from cowfs.errors import Error, NotFound
+from cowfs.mount.owner import Access, Remote
+from cowfs.mount.service import Seal, State
+from cowfs_store import disk
+from cowfs_store.store import Store
+
+
+@contextmanager
+def maintaining(store: Store, *, wait: bool = True) -> Iterator[bool]:
+    """One gc, purge or fsck at a time. Take it before any other lock. False if it is taken."""
+    with disk.explained("maintain the store"):
+        # A folder's lock needs no new file, which a full disk would refuse.
+        lock = os.open(store.objects.folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            taken = False
+            with suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                taken = True
+            yield taken
+        finally:
+            os.close(lock)
+
+
+def workspace_ids(store: Store) -> list[str]:
+    with store.catalogue.reading() as rows:
+        return [row.id for row in rows.values(tables.WORKSPACE)]
+
+
+def branches(store: Store, workspace: str) -> list[Access]:
+    with store.catalogue.reading(workspace) as rows:
+        return [Access(store, workspace, row) for row in rows.values(tables.BRANCH)]
+
+
+def empty_logs(store: Store, workspace: str, *, wait: bool = False) -> dict[str, Error]:
+    """Seal each branch and delete its log. Returns the failures by branch.
+
+    Without `wait`, a branch that a command is busy with is left to that command.
+    """
+    failures = {}
+    for access in branches(store, workspace):
+        if not any(access.home.glob("*.log")):
+            continue
+        try:
+            with suppress(NotFound), access.mount_or_lock(wait=wait) as found:
+                if isinstance(found, Remote):
+                    found.ask(Seal(compact=True), State)
+                elif found is not None:
+                    with access.local(None, scan=False) as owner:
+                        owner.ask(Seal(compact=True), State)
+        except Error as error:
+            failures[access.name] = error
+    return failures

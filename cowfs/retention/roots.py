@@ -1,0 +1,76 @@
+"""Everything that keeps objects alive: the catalogue's rows, and what mounts still read."""
+
+from collections.abc import Collection, Iterator
+from contextlib import closing
+from typing import NamedTuple
+
+from cowfs import rows as tables
+from cowfs.blobs import BLOB
+from cowfs.errors import Busy, Damaged, DeadMount
+from cowfs.mount import channel
+from cowfs.mount.service import SOCKET, Held, Holdings
+from cowfs_store.chunks import Digest
+from cowfs_store.database import verified
+from cowfs_store.store import Store
+
+_PATIENCE = 3.0
+
+
+class Root(NamedTuple):
+    digest: Digest
+    is_tree: bool
+    workspace: str
+    role: str
+    """checkpoint, state, branch, plain, or the kind of a blob."""
+    name: str = ""
+    """The checkpoint's id or the branch's name."""
+
+
+def catalogued(store: Store, without: Collection[str] = ()) -> list[Root]:
+    """The roots of all workspaces at one moment, but for the checkpoints `without`."""
+    found = []
+    with store.catalogue.reading() as top:
+        for workspace in top.values(tables.WORKSPACE):
+            rows, owner = top.within(workspace.id), workspace.id
+            found.append(Root(workspace.plain_root, True, owner, "plain"))
+            found += [
+                Root(b.root, True, owner, "branch", b.name) for b in rows.values(tables.BRANCH)
+            ]
+            found += [Root(bytes.fromhex(at), False, owner, kind) for at, kind in rows.items(BLOB)]
+            for key, row in rows.items(tables.CHECKPOINT):
+                if row.root and key not in without:
+                    found.append(Root(bytes.fromhex(row.root), True, owner, "checkpoint", key))
+                    if row.state:
+                        found.append(Root(bytes.fromhex(row.state), False, owner, "state", key))
+    return found
+
+
+def held(store: Store) -> Iterator[Holdings]:
+    """What each mount process may still read. One that does not answer raises `Busy`."""
+    for socket in store.path.glob(f"branches/*/{SOCKET}"):
+        if not (connection := channel.connect(socket)):
+            continue
+        with closing(connection):
+            connection.socket.settimeout(_PATIENCE)
+            try:
+                yield connection.ask(Held(), Holdings)
+            except DeadMount:
+                continue
+            except channel.Gone as gone:
+                if isinstance(gone.__cause__, TimeoutError):
+                    raise Busy(
+                        f"The mount process at {socket} does not say which data it needs.",
+                        hint="Try again. If it has been stopped, let it continue or end it.",
+                    ) from None
+
+
+def damaged_rows(store: Store) -> list[str]:
+    """The keys of the catalogue's bad rows. One whose key is damaged is in no table's listing."""
+    found = []
+    with store.catalogue.reading() as rows:
+        for key, stored in rows.transaction.cursor():
+            try:
+                verified(bytes(key), bytes(stored))
+            except Damaged:
+                found.append(bytes(key).decode(errors="backslashreplace"))
+    return found
