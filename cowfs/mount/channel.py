@@ -24,6 +24,10 @@ class Gone(Exception):
     """The other process has closed the connection, or died."""
 
 
+class Unheard(Gone):
+    """It went without reading what was sent last."""
+
+
 class Failure(msgspec.Struct):
     kind: str
     message: str
@@ -81,7 +85,7 @@ class Channel:
         try:
             self.socket.sendall(_encode(message) + b"\n", socket.MSG_NOSIGNAL)
         except OSError as error:
-            raise Gone from error
+            raise Unheard from error
 
     def reply(self, kind: type[T]) -> T:
         reply: _Reply = _decoder(_Reply).decode(self._line(_MAX_REPLY))
@@ -118,6 +122,8 @@ class Channel:
                 raise Gone
             try:
                 data = self.socket.recv(1 << 16)
+            except ConnectionResetError as error:  # The kernel's word for data left unread.
+                raise Unheard from error
             except OSError as error:
                 raise Gone from error
             if not data:

@@ -3,15 +3,16 @@
 import logging
 import socket
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from cowfs.errors import Error
 from cowfs.mount import channel
 from cowfs.mount.channel import Channel, Gone
 from cowfs.mount.launch import DIARY
-from cowfs.mount.service import Request
+from cowfs.mount.service import Held, Inspect, Request, Unmount, Unmounted
 
 logger = logging.getLogger("cowfs")
 
@@ -21,12 +22,25 @@ class Control:
         self._path, self._handle = path, handle
         self._listener = channel.listen(path)
         self._clients: dict[Channel, threading.Thread] = {}
+        self._stopped = False
+        self._door = threading.RLock()  # Requests pass through it; an unmount keeps it shut.
+        self._in_hand = 0
+        self._finished = threading.Condition()
 
     def start(self) -> None:
         threading.Thread(target=self._accept_forever, daemon=True).start()
 
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Finish the requests in hand, and keep new ones waiting. Blocks may nest."""
+        with self._door:
+            with self._finished:
+                self._finished.wait_for(lambda: not self._in_hand)
+            yield
+
     def stop(self) -> None:
         """Take no more requests. Those in hand are still answered."""
+        self._stopped = True
         self._path.unlink(missing_ok=True)
         for connection in [self._listener, *(client.socket for client in list(self._clients))]:
             with suppress(OSError):
@@ -38,18 +52,22 @@ class Control:
                 thread.join(5)
 
     def _accept_forever(self) -> None:
-        with suppress(OSError):  # `stop` ends it so.
-            while True:
+        while not self._stopped:
+            try:
                 client = Channel(self._listener.accept()[0])
-                thread = threading.Thread(target=self._serve, args=[client], daemon=True)
-                self._clients[client] = thread
-                thread.start()
+            except OSError:  # `stop`, or no descriptor to spare just now.
+                time.sleep(0 if self._stopped else 0.1)
+                continue
+            thread = threading.Thread(target=self._serve, args=[client], daemon=True)
+            self._clients[client] = thread
+            thread.start()
+        self._listener.close()  # Turns away those who are still in its queue.
 
     def _serve(self, client: Channel) -> None:
         with suppress(Gone):
             while True:
                 try:
-                    result = self._handle(client.request(Request))
+                    result = self._dispatch(client.request(Request))
                 except Gone:
                     break
                 except Error as error:
@@ -61,5 +79,30 @@ class Control:
                         hint=f"The details are in {self._path.with_name(DIARY)}.",
                     )
                 client.answer(result)
+                if self._stopped:
+                    break
         self._clients.pop(client, None)
         client.close()
+
+    def _dispatch(self, request: Request) -> object:
+        with self._turn_for(request):
+            if self._stopped:
+                raise Unmounted
+            return self._handle(request)
+
+    def _turn_for(self, request: Request) -> AbstractContextManager[None]:
+        if isinstance(request, Unmount):
+            return self.alone()
+        # gc asks these while it holds the lock that a request in hand may be waiting for.
+        return nullcontext() if isinstance(request, Held | Inspect) else self._counted()
+
+    @contextmanager
+    def _counted(self) -> Iterator[None]:
+        with self._door, self._finished:
+            self._in_hand += 1
+        try:
+            yield
+        finally:
+            with self._finished:
+                self._in_hand -= 1
+                self._finished.notify_all()

@@ -128,6 +128,8 @@ class Folder:
                     if not attempts_left:
                         raise
                     scan_first = True
+            if found.root != known.root:  # An interrupted run may not have synced what it wrote.
+                plain.sync_filesystem(top)
             if writer.incomplete:
                 self.notices.append(
                     "This user or filesystem could not set the owner, xattrs or type of "
@@ -146,10 +148,10 @@ class Folder:
                 self._write_note()
                 with self._hidden_folder() as hidden:
                     self._move(names, self._top, hidden)
+            self._record(phase="hidden")
         except Error:
             self._bring_up()
             raise
-        self._record(phase="hidden")
 
     def reveal(self, branch: LiveBranch) -> None:
         """Make the folder plain and current again."""
@@ -161,6 +163,7 @@ class Folder:
                 with self.store.objects.writing():
                     self._record(plain_root=empty_tree(self.store.forest).root)
                 os.mkdir(self._hidden, 0o700, dir_fd=self._top)
+                os.fsync(self._top)
             with self._hidden_folder() as hidden:
                 self.write_back(branch, hidden, scan_first=True)
         self._record(phase="moving")

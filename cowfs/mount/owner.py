@@ -5,19 +5,28 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Protocol, TypeVar, cast
 
 from cowfs import rows as tables
-from cowfs.errors import DeadMount, Error, NotFound
+from cowfs.errors import DeadMount, Error, NoSpace, NotFound
 from cowfs.history.switch import Switch
 from cowfs.mount import channel, table
-from cowfs.mount.channel import Channel, Gone
+from cowfs.mount.channel import Channel, Gone, Unheard
 from cowfs.mount.folder import Folder
 from cowfs.mount.plain import Progress
-from cowfs.mount.service import LOCK, SOCKET, Request, Service, TakeCheckpoint, Unmount
+from cowfs.mount.service import (
+    LOCK,
+    SOCKET,
+    Request,
+    Seal,
+    Service,
+    TakeCheckpoint,
+    Unmount,
+    Unmounted,
+)
 from cowfs.text import quoted
 from cowfs.tree.branch import LiveBranch
 from cowfs_store import disk
@@ -35,11 +44,26 @@ class Remote:
     def __init__(self, connection: Channel) -> None:
         self.connection = connection
         self.sound = True
+        self.find_successor: Callable[[], Owner] | None = None
+        """Gives the next owner if the mount ends. Without it, `ask` then raises `Unmounted`."""
+        self._successor: Owner | None = None
 
     def ask(self, request: Request, reply: type[T]) -> T:
+        if self._successor is None:
+            try:
+                return self._exchange(request, reply)
+            except Unmounted:
+                if self.find_successor is None:
+                    raise
+            self._successor = self.find_successor()
+        return self._successor.ask(request, reply)
+
+    def _exchange(self, request: Request, reply: type[T]) -> T:
         self.sound = False  # An interrupted exchange would leave its reply for the next.
         try:
             result = self.connection.ask(request, reply)
+        except Unheard:
+            raise Unmounted from None
         except Gone:
             raise DeadMount(
                 "The mount process ended during the request.",
@@ -60,6 +84,8 @@ class Local:
     def ask(self, request: Request, reply: type[T]) -> T:
         if self.refusal and isinstance(request, TakeCheckpoint | Switch):
             raise self.refusal
+        if isinstance(self.refusal, NoSpace) and isinstance(request, Seal) and request.everything:
+            raise self.refusal  # The store's tree would pass for the files as they are now.
         result = Service(self.branch).handle(request)
         if isinstance(request, TakeCheckpoint):
             self.branch.seal(compact=True)
@@ -85,13 +111,26 @@ class Access:
             yield current
             return
         with ExitStack() as stack:
-            found = stack.enter_context(self.mount_or_lock())
-            owner = stack.enter_context(self.local(progress, scan)) if type(found) is int else found
-            self._current.owner = owner
+
+            def find() -> Owner:
+                found = stack.enter_context(self.mount_or_lock())
+                if not isinstance(found, Remote):
+                    return stack.enter_context(self.local(progress, scan))
+                found.find_successor = find
+                return found
+
+            owner = self._current.owner = find()
             try:
-                yield cast(Owner, owner)
+                yield owner
             finally:
                 self._current.owner = None
+
+    def ask_mount(self, request: Request, reply: type[T]) -> T | None:
+        """None if no mount process serves the branch. It never waits for another command."""
+        with suppress(Unmounted), self.mount_or_lock(wait=False) as found:
+            if isinstance(found, Remote):
+                return found.ask(request, reply)
+        return None
 
     @contextmanager
     def mount_or_lock(self, *, wait: bool = True) -> Iterator[Remote | int | None]:
@@ -130,10 +169,14 @@ class Access:
                 refusal = Error("The plain folder has not been read.")
             elif self.name == tables.MAIN and not refusal:
                 folder = stack.enter_context(Folder(self.store, self.workspace, progress))
-                stack.callback(lambda: report(folder.notices))
-                branch.seal(compact=True)
-                folder.catch_up(branch)
-                stack.callback(_save_outside_edits, branch)
+                stack.callback(report, folder.notices)
+                try:
+                    branch.seal(compact=True)
+                    folder.catch_up(branch)
+                except NoSpace as error:  # History can still be read, and gc can run.
+                    folder, refusal = None, error
+                else:
+                    stack.callback(_save_outside_edits, branch)
             yield Local(branch, folder, refusal)
 
     def why_unusable(self) -> Error | None:
@@ -185,5 +228,7 @@ def report(notices: list[str]) -> None:
 
 
 def _save_outside_edits(branch: LiveBranch) -> None:
-    branch.autosave("edits made while unmounted")
-    branch.seal(compact=True)
+    # The branch's root holds them already, and the next rollback would save it.
+    with suppress(NoSpace):
+        branch.autosave("edits made while unmounted")
+        branch.seal(compact=True)

@@ -24,6 +24,11 @@ def syncfs(fd: int) -> int:
     return ctypes.get_errno() if _libc.syncfs(fd) else 0
 
 
+def sync_filesystem(fd: int) -> None:
+    if code := syncfs(fd):
+        raise OSError(code, os.strerror(code))
+
+
 def open_below(top: int, path: bytes) -> int:
     """Open a folder by its relative path, of any length, never through a symlink."""
     fd = os.open(".", FOLDER, dir_fd=top)

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from cowfs.errors import Error
+from cowfs.errors import DeadMount, Error
 from cowfs.history.switch import Switch, Switched, switch
 from cowfs.rows import Label
 from cowfs.tree.branch import LiveBranch
@@ -10,6 +10,13 @@ from cowfs_store.chunks import Digest
 
 SOCKET, LOCK = "control", "lock"
 """In the branch's folder."""
+
+
+class Unmounted(DeadMount):
+    """The mount ended before it began on the request, so the next owner may be asked."""
+
+    def __init__(self) -> None:
+        super().__init__("The workspace has just been unmounted.", hint="Try again.")
 
 
 class TakeCheckpoint(Struct, tag=True):
@@ -111,7 +118,7 @@ class Service:
         state = State(branch.head.id, branch.base.root, branch.files.layer.next_inode)
         if failure := branch.log.failure:
             state.problems += (
-                f"The branch is read-only, since the disk failed a sync ({failure.strerror}). "
+                f"The branch is read-only, since the disk failed ({failure.strerror}). "
                 "Check the disk, then unmount and mount again.",
             )
         return state

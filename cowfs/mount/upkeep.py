@@ -7,6 +7,7 @@ from time import monotonic, sleep
 
 from cowfs import settings
 from cowfs.errors import Error
+from cowfs.mount.space import Space
 from cowfs.settings import timer
 from cowfs.times import parse_span
 from cowfs.tree.branch import LiveBranch
@@ -25,8 +26,8 @@ class Upkeep:
     def __init__(self, branch: LiveBranch, barrier: Callable[[], None]) -> None:
         self.branch = branch
         self.watermark = 0
-        self.problem = ""
-        """Why the last background seal or checkpoint failed."""
+        self._failure = ""  # Why the last background seal or checkpoint failed.
+        self._space = Space(branch)
         self.interval = 0.0
         self._barrier = barrier
         self._sync_due, self._sync_now = threading.Event(), threading.Event()
@@ -35,7 +36,12 @@ class Upkeep:
         self._stopped = False
         self.reload()
 
+    @property
+    def problem(self) -> str:
+        return self._space.problem() or self._failure
+
     def reload(self) -> None:
+        self.branch.files.admitted = 0  # The quota may have changed.
         section = settings.load(self.branch.store.path, self.branch.workspace, timer.Section)
         self.interval = parse_span(section.interval).total_seconds()
         self.stir()
@@ -64,7 +70,7 @@ class Upkeep:
         elif unsynced >= _SYNC_BYTES:
             self._sync_now.set()
         with self._progress:
-            while self._is_far_behind() and not self.problem and not self._stopped:
+            while self._is_far_behind() and not self._failure and not self._stopped:
                 self._progress.wait(_TICK)
 
     def _is_far_behind(self) -> bool:
@@ -72,6 +78,7 @@ class Upkeep:
         return (
             branch.log.position - branch.sealed >= _MAX_UNSEALED_BYTES
             or branch.unsealed_changes >= _MAX_UNSEALED_CHANGES
+            or (self._space.tight and branch.log.position - branch.sealed > _STEP)
         )
 
     def _sync(self) -> None:
@@ -111,12 +118,15 @@ class Upkeep:
                 or (branch.last_mark > branch.sealed and now - unsealed_since >= _SEAL_SECONDS)
                 or position - branch.sealed >= _SEAL_BYTES
                 or branch.unsealed_changes >= _SEAL_CHANGES
+                or self._space.tight
             ):
                 unsealed_since = None
                 self._attempt(lambda: branch.seal(background=True))
             elif unsealed_since:
                 sleep(_TICK)
             else:
+                if not branch.unsaved:
+                    self._failure = ""  # Another thread has done what failed here.
                 self._stirred.wait(unsaved_since + self.interval - now if unsaved_since else None)
 
     def _autosave(self) -> None:
@@ -126,11 +136,11 @@ class Upkeep:
     def _attempt(self, work: Callable[[], None]) -> None:
         try:
             work()
-            self.problem = ""
+            self._failure = ""
         except Exception as error:
-            if str(error) != self.problem and not self._stopped:
+            if str(error) != self._failure and not self._stopped:
                 logger.error("%s", error, exc_info=not isinstance(error, Error))
-            self.problem = str(error) or repr(error)
+            self._failure = str(error) or repr(error)
             sleep(_RETRY_SECONDS)
         with self._progress:
             self._progress.notify_all()

@@ -1,6 +1,7 @@
 """Turn a plain folder that holds one tree into one that holds another.
 
-It can be cut short at any point: each file is either old or new, and whoever resumes scans first.
+It can be cut short at any point, since whoever resumes scans first. After a kill each file is
+either old or new; after power loss a new one may be incomplete until the work is resumed.
 """
 
 import errno
@@ -63,8 +64,8 @@ class WriteBack:
                             os.fsync(fd)
                     finally:
                         os.close(fd)
-            if not self._sync_each and (code := plain.syncfs(self._top)):
-                raise OSError(code, os.strerror(code))
+            if not self._sync_each:
+                plain.sync_filesystem(self._top)
         except OSError as error:
             raise OSError(error.errno, error.strerror, os.fsdecode(path or b".")) from error
         finally:

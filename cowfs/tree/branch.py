@@ -9,20 +9,23 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from cowfs import rows as tables
-from cowfs.errors import Error
+from cowfs.errors import Damaged, Error
 from cowfs.rows import BranchRow, Checkpoint, Label
 from cowfs.tree.filesystem import Filesystem
 from cowfs.tree.layer import Layer
-from cowfs.tree.log import Log
+from cowfs.tree.log import Log, open_segments, read_entries
 from cowfs.tree.records import Mark, Scratch
 from cowfs.tree.seal import seal
 from cowfs.tree.sealed import SealedTree
 from cowfs_store import disk
 from cowfs_store.chunks import Digest
+from cowfs_store.reserve import WORKING_ROOM
 from cowfs_store.store import Store
 
 _SMALL_BYTES, _SMALL_CHANGES = 1 << 20, 200
 _KEPT_SEGMENT = 1 << 20  # Starting a segment costs the next checkpoint a second sync.
+_COST_OF_A_CHANGE = 512  # In tree nodes and the index, beyond its record.
+_ROOM_FOR_RECORDS = 256 << 10
 
 
 class LiveBranch:
@@ -44,14 +47,16 @@ class LiveBranch:
         self.sealed = row.sealed
         self.last_mark = 0
         """Where the newest checkpoint in the log ends."""
-        self._frozen: tuple[int, int] | None = None  # Position and change count being sealed.
+        self._interrupted = False  # A seal failed, and left its layer beneath the live one.
         self._changes_at_seal = 0
         self._changes_at_head = 0 if row.root.hex() == self.head.root else -1
         self._changes_at_save = 0
         with disk.explained("recover the branch's log"):
+            store.reserve.make_room()
             disk.make_folder(self.folder)
             self.log = Log(self.folder, row.sealed)
             self.files = Filesystem(self.base, row.next_inode, self.log)
+            self.log.make_room = self._spend_reserve
             for record, payload, end in self.log.recover():
                 if isinstance(record, Mark):
                     self._marked(record.checkpoint, end)
@@ -68,8 +73,17 @@ class LiveBranch:
     def unsealed_changes(self) -> int:
         return self.files.changes - self._changes_at_seal
 
+    @property
+    def room_to_seal(self) -> int:
+        """About how much disk the next seal takes, before it can delete the log."""
+        return self.log.position - self.sealed + self.unsealed_changes * _COST_OF_A_CHANGE
+
     def checkpoint(self, label: Label, *, only_if_changed: bool = False) -> Checkpoint:
         """One append and one sync. It walks nothing and hashes nothing."""
+        reserve = self.store.reserve
+        if reserve.free() + reserve.held() < self.room_to_seal + WORKING_ROOM:
+            # A checkpoint that cannot be sealed would keep its log even if the files are deleted.
+            self.seal()
         if not label.name:
             return self._append_mark(label, only_if_changed)
         with self._naming, self.store.catalogue.writing(self.workspace) as rows:
@@ -89,15 +103,16 @@ class LiveBranch:
     def seal(self, *, background: bool = False, compact: bool = False) -> None:
         """Bring all that the log holds now into the store. `compact` leaves no log behind."""
         with self._sealing, disk.explained("seal the branch's log"):
-            if self._frozen:  # An earlier attempt failed.
-                self._seal_frozen(background)
             with self.lock:
                 self.log.roll(0 if compact else _KEPT_SEGMENT)
-                if self.log.position > self.sealed:
-                    self._frozen = self.log.position, self.files.changes
+                end, changes, again = self.log.position, self.files.changes, self._interrupted
+                if end > self.sealed and not again:
                     self.files.layer = Layer(self.files.layer, self.files.layer.next_inode)
-            if self._frozen:
-                self._seal_frozen(background)
+            if end > self.sealed:
+                # A second attempt goes to the new end: deleting a file may have made it fit.
+                self._interrupted = True
+                self._rebase(self._seal_until(end, changes, background), end, changes, again)
+                self._interrupted = False
             with self.lock:
                 spent = self.log.take_sealed(self.sealed)
             for segment in spent:
@@ -106,6 +121,7 @@ class LiveBranch:
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Stop all requests, with `base` holding exactly the live tree."""
+        self.store.reserve.make_room()
         with self.store.objects.writing(), self._sealing:
             if not self._is_small(self.log.position, self.files.changes):
                 self.seal()  # Requests go on during most of the work.
@@ -156,19 +172,40 @@ class LiveBranch:
             and changes - self._changes_at_seal < _SMALL_CHANGES
         )
 
-    def _seal_frozen(self, background: bool) -> None:
-        assert self._frozen
-        end, changes = self._frozen
+    def _spend_reserve(self) -> bool:
+        self.files.admitted = 0  # What this frees is not for new data.
+        return self.store.reserve.spend(_ROOM_FOR_RECORDS)
+
+    def _seal_until(self, end: int, changes: int, background: bool) -> SealedTree:
         self.log.sync()
+        reserve, wanted = self.store.reserve, self.room_to_seal + WORKING_ROOM
+        # A seal that looks too large is still tried, but may not use up the way out.
+        reserve.make_room(wanted if reserve.free() + reserve.held() >= wanted else WORKING_ROOM)
         # Someone who waits for a little work is served sooner here than by a low-priority process.
         here = not background and self._is_small(end, changes)
         if here or not (self.sealer and self.sealer(end)):
             seal(self.store, self.workspace, self.name, end)
         with self.store.catalogue.reading(self.workspace) as rows:
-            root = tables.get_branch(rows, self.name).root
+            return SealedTree(self.store.forest, tables.get_branch(rows, self.name).root)
+
+    def _rebase(self, base: SealedTree, end: int, changes: int, replay: bool) -> None:
         with self.lock:
-            retired = self.files.layer.below  # Freed after the lock is let go.
-            self.base = self.files.layer.below = SealedTree(self.store.forest, root)
-            self.sealed, self._changes_at_seal, self._frozen = end, changes, None
+            retired = self.files.layer, self.files.layer.below  # Freed after the lock is let go.
+            if replay:
+                self.files.layer = self._replayed(base, end)
+            self.base = self.files.layer.below = base
+            self.sealed, self._changes_at_seal = end, changes
             self.files.reader.release()
         del retired
+
+    def _replayed(self, base: SealedTree, position: int) -> Layer:
+        """A live layer for `base`, when none was begun at its position."""
+        with self.store.catalogue.reading(self.workspace) as rows:
+            layer = Layer(base, tables.get_branch(rows, self.name).next_inode)
+        for entry in read_entries(open_segments(self.folder), position):
+            position = entry.end
+            if not isinstance(entry.record, Mark | Scratch):
+                layer.apply(entry.record, entry.payload)
+        if position != self.log.position:
+            raise Damaged(f"The log in {self.folder} is damaged at position {position}.")
+        return layer

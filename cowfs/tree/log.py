@@ -8,7 +8,7 @@ import errno
 import os
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -31,6 +31,7 @@ _CHECKSUM = struct.Struct("<Q")
 _SIZES = struct.Struct("<IIQ")  # record size, payload size, payload checksum
 _HEADER = struct.Struct("<QIIQ")
 _SYNCED = struct.Struct("<QQ")
+_BLOCK = 1 << 20
 
 
 class Segment:
@@ -124,6 +125,45 @@ def synced_position(folder: Path) -> int:
     return 0
 
 
+def _marker(position: int) -> bytes:
+    return _SYNCED.pack(position, xxh3_64_intdigest(_CHECKSUM.pack(position)))
+
+
+def intact_until(folder: Path, position: int) -> int:
+    """Where the records that follow `position` end. Short of `synced_position`, it is damage."""
+    ends = (entry.end for entry in read_entries(open_segments(folder), position))
+    return max(ends, default=position)
+
+
+def salvage(folder: Path, position: int) -> list[Path]:
+    """Let a branch with a damaged log open again, with the changes that precede the damage.
+
+    `position` is the branch's sealed position, and the caller holds the branch's lock.
+    Returns the files in which the rest is set aside, or none if the log is sound.
+    """
+    with disk.explained("salvage the branch's log"):
+        end, durable = intact_until(folder, position), synced_position(folder)
+        if end >= durable:
+            return []
+        kept, suffix = [], f"{os.urandom(4).hex()}.damaged"
+        for segment in open_segments(folder):
+            start, size = max(end - segment.start, 0), os.fstat(segment.fd).st_size
+            aside = folder / f"{segment.start + start:016x}-{suffix}"
+            if start == 0:
+                disk.rename(segment.path, aside)
+            elif start < size:  # Recovery cuts the original.
+                disk.replace(aside, disk.read(segment.fd, size - start, start))
+            else:
+                continue
+            kept.append(aside)
+        if not kept:  # The segments are gone, and only the marker tells of them.
+            kept.append(folder / f"synced-{suffix}")
+            disk.replace(kept[0], _marker(durable))
+        disk.sync_folder(folder)
+        disk.replace(folder / "synced", _marker(end))
+        return kept
+
+
 class Log:
     """The writing end. One thread appends at a time; any may sync. Call `recover` first."""
 
@@ -131,6 +171,8 @@ class Log:
         self.folder = folder
         self.position = self.synced = position
         self.failure: OSError | None = None
+        self.make_room: Callable[[], bool] = lambda: False
+        """Asked when a record without data meets a full disk. True if it freed some space."""
         self._salt = _salt(folder)
         self._segments: list[Segment] = []
         self._tail: Segment | None = None
@@ -141,7 +183,7 @@ class Log:
     def recover(self) -> Iterator[Entry]:
         """Yield what follows the starting position, then cut off a torn tail."""
         segments = open_segments(self.folder)
-        durable = synced_position(self.folder)
+        durable = max(synced_position(self.folder), self.position)
         for entry in read_entries(segments, self.position):
             if entry.payload and entry.end > durable:
                 try:
@@ -153,7 +195,8 @@ class Log:
         if self.position < durable:
             raise Damaged(
                 f"The log in {self.folder} is damaged at position {self.position}, "
-                f"and {durable - self.position} bytes of synced changes follow."
+                f"and {durable - self.position} bytes of synced changes follow.",
+                hint="`cowfs fsck --repair` keeps what precedes it, and sets the rest aside.",
             )
         # What lies past the tear must be gone for good before new records take its positions.
         for segment in segments:
@@ -162,27 +205,39 @@ class Log:
                 continue
             if os.fstat(segment.fd).st_size > self.position - segment.start:
                 disk.truncate(segment.fd, self.position - segment.start)
+            # After a failed sync the kernel still serves pages that it will never write.
+            offset = max(durable - segment.start, 0)
+            while block := disk.read(segment.fd, _BLOCK, offset):
+                disk.write(segment.fd, (block,), len(block), offset)
+                offset += len(block)
             disk.sync(segment.fd)
             self._segments.append(segment)
         if segments:
-            disk.sync_folder(self.folder)
+            self._sync_names()
         self.synced = self.position
+        if self.position > durable:
+            with suppress(OSError):
+                self._note_synced(self.position)
 
     def append(self, record: Record, data: Bytes = b"") -> Payload | None:
         position, tail = self.position, self._tail
-        if tail is None or position - tail.start >= FULL_SEGMENT:
-            tail = self._begin_segment()
-            position += len(MAGIC)
         body = records.encode(record)
         data_size = len(data)
-        data_checksum = xxh3_64_intdigest(data) if data_size else 0
-        frame = _SIZES.pack(len(body), data_size, data_checksum) + body
-        checksum = _CHECKSUM.pack(xxh3_64_intdigest(frame, self._salt ^ position))
-        offset, size = position - tail.start, len(frame) + 8
+        if len(body) > MAX_RECORD or data_size > MAX_PAYLOAD:  # It would read as a torn tail.
+            raise OSError(errno.EFBIG, "the change is too large for one record")
         try:
+            if tail is None or position - tail.start >= FULL_SEGMENT or self.failure:
+                tail = self._begin_segment()
+                position += len(MAGIC)
+            data_checksum = xxh3_64_intdigest(data) if data_size else 0
+            frame = _SIZES.pack(len(body), data_size, data_checksum) + body
+            checksum = _CHECKSUM.pack(xxh3_64_intdigest(frame, self._salt ^ position))
+            offset, size = position - tail.start, len(frame) + 8
             disk.write(tail.fd, (checksum, frame, data), size + data_size, offset)
-        except OSError:
+        except OSError as error:
             self.retract(self.position)
+            if error.errno in disk.FULL and not data_size and self.make_room():
+                return self.append(record)
             raise
         self.position = position + size + data_size
         return Payload(tail, offset + size, data_size, data_checksum) if data_size else None
@@ -190,19 +245,21 @@ class Log:
     def retract(self, position: int) -> None:
         """Take back the last append, whole or partial, which began at `position`."""
         tail = self._tail
-        assert tail is not None
+        if tail is None:
+            return
         with self._syncing:
             try:
+                if self.synced > position:  # Or recovery would take the shorter log for damage.
+                    self._note_synced(position)
+                    disk.sync(self._marker)
                 if position == tail.start:
                     self._tail, self._named = None, -1
                     self._segments.pop()
                     disk.remove(tail.path)
                 else:
                     disk.truncate(tail.fd, position - tail.start)
-                if self.synced > position:
-                    self._note_synced(position)
             except OSError as error:
-                self._fail(error)
+                self.failure = self.failure or error
             self.position = position
 
     def sync(self) -> None:
@@ -211,7 +268,7 @@ class Log:
         with self._syncing:
             if self.failure:
                 raise OSError(self.failure.errno, self.failure.strerror)
-            if self.synced >= wanted:
+            if self.synced >= min(wanted, self.position):
                 return
             position = self.position
             segments = [segment for segment in self._segments if segment.start < position]
@@ -221,11 +278,11 @@ class Log:
                     if segment.start <= self.synced:
                         break
                 if segments[-1].start > self._named:
-                    disk.sync_folder(self.folder)
+                    self._sync_names()
                     self._named = segments[-1].start
             except OSError as error:
                 # The kernel may have dropped the pages, so a later success would prove nothing.
-                self._fail(error)
+                self.failure = error
                 raise
             with suppress(OSError):
                 self._note_synced(position)
@@ -245,11 +302,12 @@ class Log:
         return sealed
 
     def close(self) -> None:
-        self._segments, self._tail = [], None
-        self.failure = OSError(errno.EROFS, "the branch is closed")
-        if self._marker >= 0:
-            os.close(self._marker)
-            self._marker = -1
+        with self._syncing:
+            self._segments, self._tail = [], None
+            self.failure = OSError(errno.EROFS, "the branch is closed")
+            if self._marker >= 0:
+                os.close(self._marker)
+                self._marker = -1
 
     def _begin_segment(self) -> Segment:
         if self.failure:
@@ -257,20 +315,18 @@ class Log:
         path = self.folder / f"{self.position:016x}.log"
         tail = self._tail = Segment(path, disk.create(path))
         self._segments.append(tail)
-        try:
-            disk.write(tail.fd, (MAGIC,), len(MAGIC), 0)
-        except OSError:
-            self.retract(self.position)
-            raise
+        disk.write(tail.fd, (MAGIC,), len(MAGIC), 0)
         return tail
 
-    def _fail(self, error: OSError) -> None:
-        self.failure, self._tail = error, None
+    def _sync_names(self) -> None:
+        disk.sync_folder(self.folder)
+        if self.synced == 0:  # Whoever made these folders may have died before syncing them.
+            disk.sync_folder(self.folder.parent)
+            disk.sync_folder(self.folder.parent.parent)
 
     def _note_synced(self, position: int) -> None:
         """Lets recovery tell damage from a torn tail. It needs no sync: an old value is true."""
         self.synced = position
         if self._marker < 0:
             self._marker = os.open(self.folder / "synced", os.O_WRONLY | os.O_CREAT, 0o600)
-        checksum = xxh3_64_intdigest(_CHECKSUM.pack(position))
-        os.pwrite(self._marker, _SYNCED.pack(position, checksum), 0)
+        disk.write(self._marker, (_marker(position),), _SYNCED.size, 0)

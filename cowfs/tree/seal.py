@@ -5,8 +5,8 @@ from pathlib import Path
 from msgspec import structs
 
 from cowfs import rows as tables
-from cowfs.errors import Busy, Damaged
-from cowfs.rows import Checkpoint
+from cowfs.errors import Damaged, NotFound
+from cowfs.rows import BranchRow, Checkpoint
 from cowfs.tree.fold import fold
 from cowfs.tree.layer import Layer
 from cowfs.tree.log import open_segments, read_entries
@@ -18,30 +18,34 @@ from cowfs_store.store import Store
 def seal(store: Store, workspace: str, name: str, end: int) -> None:
     """Seal a branch's log up to `end`. After a crash none or all of it has happened."""
     with store.objects.writing():
-        with store.catalogue.reading(workspace) as rows:
-            branch = tables.get_branch(rows, name)
-        if branch.sealed >= end:
+        while True:
+            with store.catalogue.reading(workspace) as rows:
+                branch = tables.get_branch(rows, name)
+            if branch.sealed >= end:
+                return
+            _try_to_seal(store, workspace, branch, end)
+
+
+def _try_to_seal(store: Store, workspace: str, branch: BranchRow, end: int) -> None:
+    """Does nothing if another got there first: the sealer of a killed mount finishes its job."""
+    layer = Layer(SealedTree(store.forest, branch.root), branch.next_inode)
+    checkpoints: list[Checkpoint] = []
+    layer = _replay(tables.branch_folder(store, branch), branch.sealed, end, layer, checkpoints)
+    root = fold(layer).root
+    with store.publishing(workspace) as rows:
+        current = tables.get_branch(rows, branch.name)
+        if current.id != branch.id:
+            raise NotFound(f"Branch {branch.name!r} has been deleted.", hint="Open it again.")
+        if (current.sealed, current.root) != (branch.sealed, branch.root):
             return
-        layer = Layer(SealedTree(store.forest, branch.root), branch.next_inode)
-        checkpoints: list[Checkpoint] = []
-        layer = _replay(tables.branch_folder(store, branch), branch.sealed, end, layer, checkpoints)
-        root = fold(layer).root
-        with store.publishing(workspace) as rows:
-            current = tables.get_branch(rows, name)
-            if (current.id, current.sealed, current.root) != (
-                branch.id,
-                branch.sealed,
-                branch.root,
-            ):
-                raise Busy(f"Branch {name!r} moved while it was being sealed.", hint="Try again.")
-            head = current.head
-            for checkpoint in checkpoints:
-                tables.add_checkpoint(rows, checkpoint)
-                head = checkpoint.id if checkpoint.moves_head else head
-            sealed = structs.replace(
-                current, head=head, root=root, sealed=end, next_inode=layer.next_inode
-            )
-            rows.put(tables.BRANCH, name, sealed)
+        head = current.head
+        for checkpoint in checkpoints:
+            tables.add_checkpoint(rows, checkpoint)
+            head = checkpoint.id if checkpoint.moves_head else head
+        sealed = structs.replace(
+            current, head=head, root=root, sealed=end, next_inode=layer.next_inode
+        )
+        rows.put(tables.BRANCH, branch.name, sealed)
 
 
 def _replay(

@@ -9,6 +9,7 @@ import lmdb
 from xxhash import xxh3_64_digest
 
 from cowfs_store.errors import Damaged, Error, NoSpace, StorageFailed
+from cowfs_store.reserve import Reserve
 
 _MAP_SIZE = 1 << 38  # Address space only: the file grows with its content.
 _CHECKSUM = 8
@@ -29,6 +30,7 @@ def verified(key: bytes, stored: bytes) -> bytes:
 class Database:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._reserve = Reserve(path.parent)
         try:
             self.environment = lmdb.open(
                 os.fspath(path),
@@ -45,7 +47,9 @@ class Database:
 
     @contextmanager
     def transaction(self, *, write: bool) -> Iterator[lmdb.Transaction]:
-        """A write is atomic, and durable when the block ends."""
+        """A write is atomic, and durable when the block ends. It may spend the reserve."""
+        if write:
+            self._reserve.make_room()
         try:
             with self.environment.begin(write=write) as transaction:
                 yield transaction
@@ -64,8 +68,7 @@ class Database:
         if isinstance(error, lmdb.CorruptedError | lmdb.InvalidError | lmdb.PageNotFoundError):
             return Damaged(f"{self.path} is damaged: {error}.")
         # LMDB reports a full disk as a plain I/O error.
-        space = os.statvfs(self.path.parent)
-        if isinstance(error, lmdb.DiskError) or space.f_bavail * space.f_frsize < _NEARLY_FULL:
+        if isinstance(error, lmdb.DiskError) or self._reserve.free() < _NEARLY_FULL:
             return NoSpace()
         return StorageFailed(f"Cannot use {self.path}: {error}.", hint="Run `cowfs doctor`.")
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from cowfs_store.errors import NoSpace, StorageFailed
 
 Bytes = bytes | bytearray | memoryview
+FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def create(path: Path) -> int:
@@ -84,7 +85,7 @@ def explained(doing: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno in FULL:
             raise NoSpace(f"Cannot {doing}: the disk is full.") from error
         place = f" ({os.fsdecode(error.filename)})" if isinstance(error.filename, str) else ""
         raise StorageFailed(

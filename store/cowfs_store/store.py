@@ -14,6 +14,7 @@ from cowfs_store.btree import Forest
 from cowfs_store.catalogue import Catalogue, Rows
 from cowfs_store.errors import Damaged, Error, NewerFormat
 from cowfs_store.objects import Objects
+from cowfs_store.reserve import Reserve, allocate
 
 FORMAT = 1
 _MADE_BEFORE_THE_FORMAT_FILE = re.compile(
@@ -29,6 +30,7 @@ class Store:
     def __init__(self, path: Path) -> None:
         """Use `Store.open`."""
         self.path = path
+        self.reserve = Reserve(path)
         self.objects = Objects(path)
         self.forest = Forest(self.objects)
         self.catalogue = Catalogue(path / "catalogue.mdb")
@@ -50,7 +52,9 @@ class Store:
             if not cls.exists(path):
                 _create(path)
             _check_format(path)
+            _check_catalogue(path)
             store = _open_stores[path] = cls(path)
+            store.reserve.refill()
             return store
 
     @contextmanager
@@ -87,14 +91,31 @@ def _create(path: Path) -> None:
             )
         os.fchmod(folder, 0o700)
         disk.make_folder(path / "packs")
+        if not os.listdir(path / "packs"):
+            for unfinished in path.glob("*.mdb"):  # LMDB does not create its file atomically.
+                disk.remove(unfinished)
         store = Store(path)
         for database in store.objects.index.database, store.catalogue.database:
             database.environment.sync(True)
         store.close()
+        for readers in path.glob("*.mdb-lock"):
+            # LMDB maps it, and touching a hole on a full disk would be a SIGBUS.
+            allocate(readers, readers.stat().st_size)
         disk.sync_folder(path)
+        disk.sync_folder(path.parent)
         disk.replace(path / "format", f"cowfs store {FORMAT}\n".encode())
     finally:
         os.close(folder)
+
+
+def _check_catalogue(path: Path) -> None:
+    """LMDB would start an empty one, and gc would then find every object unused."""
+    catalogue = path / "catalogue.mdb"
+    if not catalogue.exists() or not catalogue.stat().st_size:
+        raise Damaged(
+            f"{catalogue} is missing or empty.",
+            hint="Put it back from a backup, or `cowfs clone` a replica into another store.",
+        )
 
 
 def _check_format(path: Path) -> None:
