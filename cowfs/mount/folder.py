@@ -146,6 +146,7 @@ class Folder:
                 names = self._names(self._top)
                 os.mkdir(self._hidden, 0o700, dir_fd=self._top)
                 self._write_note()
+                os.fsync(self._top)  # The hidden folder must outlast what moves into it.
                 with self._hidden_folder() as hidden:
                     self._move(names, self._top, hidden)
             self._record(phase="hidden")
@@ -168,6 +169,12 @@ class Folder:
                 self.write_back(branch, hidden, scan_first=True)
         self._record(phase="moving")
         self._bring_up()
+
+    def refresh_hidden(self, branch: LiveBranch) -> None:
+        """Bring the hidden files up to date while the mount stays."""
+        if self._is_present(self._hidden):
+            with disk.explained("open the hidden folder"), self._hidden_folder() as hidden:
+                self.write_back(branch, hidden, scan_first=True)
 
     def save_strays(self, names: Sequence[bytes] | None = None) -> None:
         """Save, report and then remove what was put beside the hidden folder."""

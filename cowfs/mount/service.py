@@ -47,6 +47,13 @@ class Reload(Struct, tag=True):
     """Read the settings again."""
 
 
+class Refresh(Struct, tag=True):
+    """purge has rewritten checkpoints: read the head again. Replies with notices for the user."""
+
+    plain: bool = False
+    """Also bring the plain files that lie beneath the mount up to date."""
+
+
 class Stay(Struct, tag=True):
     """A mount that `run` made is now wanted for good."""
 
@@ -57,7 +64,7 @@ class Unmount(Struct, tag=True):
     caller: int = 0
 
 
-Request = TakeCheckpoint | Seal | Inspect | Held | Reload | Stay | Unmount | Switch
+Request = TakeCheckpoint | Seal | Inspect | Held | Reload | Refresh | Stay | Unmount | Switch
 
 
 class State(Struct):
@@ -102,12 +109,18 @@ class Service:
                 return Holdings(*branch.held())
             case Switch():
                 return self.switch(request)
+            case Refresh(plain):
+                return self.refresh(plain)
             case Reload() | Stay():
                 return None
         raise Error(f"Branch {branch.name!r} is not mounted.")
 
     def barrier(self) -> None:
         """Bring in what programs have changed through shared mappings."""
+
+    def refresh(self, plain: bool) -> list[str]:
+        self.branch.reload_head()
+        return []
 
     def switch(self, request: Switch) -> Switched:
         with self.branch.paused():

@@ -4,6 +4,8 @@ import errno
 import logging
 import os
 
+from cowfs.errors import Error
+from cowfs.retention import quota_room
 from cowfs.tree.branch import LiveBranch
 from cowfs_store.reserve import WORKING_ROOM
 
@@ -12,9 +14,10 @@ logger = logging.getLogger("cowfs")
 _LONGEST_STEP = 8 << 20  # Others write to the disk too, so look again after this much log.
 _SHORTEST_STEP = 4 << 10
 _TIGHT = 4 << 20  # More than the largest write, and all that may follow before the next look.
+_UNLIMITED = 1 << 62
 _DISK_FULL = "The store's disk is full, so writes fail. Delete files and run `cowfs gc`."
 _QUOTA_FULL = (
-    "The workspace has reached its quota, so writes fail. "
+    "The store has reached its quota, so writes fail. "
     "Delete files and run `cowfs gc`, or raise the quota with `cowfs config set`."
 )
 
@@ -32,7 +35,7 @@ class Space:
         branch.store.reserve.refill()
         on_disk = self._room_on_disk()
         room = min(on_disk, self._room_in_quota()) - size
-        self.tight = on_disk - size < _TIGHT
+        self.tight = room < _TIGHT
         if room < _SHORTEST_STEP:
             if not self._refusing:
                 logger.error("%s", _DISK_FULL if room == on_disk - size else _QUOTA_FULL)
@@ -54,4 +57,8 @@ class Space:
         return (branch.store.reserve.spare() - branch.room_to_seal - WORKING_ROOM) // 2
 
     def _room_in_quota(self) -> int:
-        return 1 << 62
+        try:
+            room = quota_room(self._branch.store, self._branch.workspace)
+        except Error:  # A mistake in the settings must not stop writes; commands report it.
+            room = None
+        return _UNLIMITED if room is None else room

@@ -37,6 +37,11 @@ class WriteBack:
 
     def run(self, *, own_top: bool = True) -> None:
         work = list(deltas(self._old, self._new))
+        for path, _, new in work:
+            # A clone's tree comes from a replica, which is not trusted.
+            _require_inside(path)
+            for link in new.links if new and len(new.links) > 1 else ():
+                _require_inside(self._new.path_of(link))
         self._sync_each = len(work) <= _FEW_FILES
         path = b""
         try:
@@ -228,6 +233,14 @@ class WriteBack:
             if error.errno not in _NOT_ALLOWED + also:
                 raise
             self.incomplete.append(path)
+
+
+def _require_inside(path: bytes) -> None:
+    if path and (b"\0" in path or not {b"", b".", b".."}.isdisjoint(path.split(b"/"))):
+        raise Damaged(
+            f"The tree holds {quoted(path)}, which is not a path inside the workspace.",
+            hint="Nothing was written. Roll back to a checkpoint without it.",
+        )
 
 
 def _temporary_name() -> bytes:

@@ -140,6 +140,14 @@ class LiveBranch:
         """The installed tree came from the plain folder, and no checkpoint holds it yet."""
         self._changes_at_save = -1
 
+    def reload_head(self) -> None:
+        """After a purge, the head may have lost files that the live tree still has."""
+        with self.lock, self.store.catalogue.reading(self.workspace) as rows:
+            head = rows.get(tables.CHECKPOINT, self.head.id)
+            if head and head.root != self.base.root.hex():
+                self._changes_at_head = -1
+            self.head = head or self.head
+
     def held(self) -> tuple[list[Digest], list[Digest]]:
         """The roots and the chunks that this process may still read, which gc must keep."""
         with self.lock:

@@ -13,6 +13,7 @@ import msgspec
 
 from cowfs_store.database import Database, protect, verified
 from cowfs_store.errors import Damaged
+from cowfs_store.replica import changes
 
 Row = TypeVar("Row")
 MAX_KEY = 400
@@ -50,9 +51,12 @@ class Rows:
     def put(self, table: Table[Row], key: str, row: Row) -> None:
         full = self._key(table, key)
         self.transaction.put(full, protect(full, _encode(row)))
+        changes.note(self.transaction, self.scope, full)
 
     def delete(self, table: Table[Row], key: str) -> None:
-        self.transaction.delete(self._key(table, key))
+        full = self._key(table, key)
+        if self.transaction.delete(full):
+            changes.note(self.transaction, self.scope, full)
 
     def items(
         self, table: Table[Row], prefix: str = "", *, start: str = "", reverse: bool = False

@@ -14,6 +14,7 @@ from cowfs_store.btree import Forest
 from cowfs_store.catalogue import Catalogue, Rows
 from cowfs_store.errors import Damaged, Error, NewerFormat
 from cowfs_store.objects import Objects
+from cowfs_store.replica.lazy import Elsewhere
 from cowfs_store.reserve import Reserve, allocate
 
 FORMAT = 1
@@ -34,6 +35,7 @@ class Store:
         self.objects = Objects(path)
         self.forest = Forest(self.objects)
         self.catalogue = Catalogue(path / "catalogue.mdb")
+        self.elsewhere = self.objects.elsewhere = Elsewhere(self.objects, self.catalogue)
         self._identity = _identity(path)
 
     @staticmethod
@@ -68,7 +70,7 @@ class Store:
 
     def close(self) -> None:
         _open_stores.pop(self.path, None)
-        self.objects.index.database.close()
+        self.objects.index.close()
         self.catalogue.database.close()
 
 
