@@ -1,0 +1,1 @@
+"""Checkpoints as folders, tar files and OCI images, and back."""

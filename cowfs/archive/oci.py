@@ -1,0 +1,133 @@
+"""OCI image layouts."""
+
+import hashlib
+import json
+import platform
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from cowfs.archive import streams
+from cowfs.archive.manifest import refusal
+from cowfs.text import quoted
+from cowfs_store import disk
+
+TAG = "latest"
+MAX_JSON = 4 << 20
+MAX_LAYERS = 256
+_MEDIA = "application/vnd.oci.image."
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "armv7l": "arm", "i686": "386"}
+_Document = TypeVar("_Document")
+
+
+class _Descriptor(msgspec.Struct, rename="camel", omit_defaults=True):
+    media_type: str
+    digest: str
+    size: int
+    annotations: dict[str, str] = {}
+
+
+class _Index(msgspec.Struct):
+    manifests: list[_Descriptor]
+
+
+class _Image(msgspec.Struct):
+    layers: list[_Descriptor]
+
+
+def is_layout(path: Path) -> bool:
+    return (path / "oci-layout").is_file() and (path / "index.json").is_file()
+
+
+def write(top: Path, layers: Iterable[Iterable[bytes]]) -> None:
+    """Each layer is a tar stream. They are compressed with gzip, which every reader knows."""
+    blobs = top / "blobs" / "sha256"
+    blobs.mkdir(parents=True)
+    descriptors, diff_ids = [], []
+    for layer in layers:
+        plain = hashlib.sha256()
+        descriptors.append(_blob(blobs, "layer.v1.tar+gzip", _hashed(layer, plain), "gzip"))
+        diff_ids.append(f"sha256:{plain.hexdigest()}")
+    config = {
+        "architecture": _ARCHITECTURES.get(platform.machine(), platform.machine()),
+        "os": "linux",
+        "config": {},
+        "rootfs": {"type": "layers", "diff_ids": diff_ids},
+    }
+    image = {
+        "schemaVersion": 2,
+        "mediaType": f"{_MEDIA}manifest.v1+json",
+        "config": _blob(blobs, "config.v1+json", _json(config)),
+        "layers": descriptors,
+    }
+    tagged = _blob(blobs, "manifest.v1+json", _json(image))
+    tagged.annotations = {"org.opencontainers.image.ref.name": TAG}
+    streams.write(top / "index.json", _json({"schemaVersion": 2, "manifests": [tagged]}), None)
+    streams.write(top / "oci-layout", _json({"imageLayoutVersion": "1.0.0"}), None)
+    for folder in blobs, blobs.parent, top:
+        disk.sync_folder(folder)
+
+
+def layers(top: Path) -> list[Path]:
+    """The image's layers, lowest first, each checked against its digest."""
+    images = _load(_inside(top, "index.json"), _Index).manifests
+    if len(images) > 1:
+        images = [image for image in images if TAG in image.annotations.values()]
+    if len(images) != 1:
+        raise refusal(f"the layout must hold one image, or one tagged {TAG!r}")
+    found = _load(_verified(top, images[0]), _Image).layers
+    if not 0 < len(found) <= MAX_LAYERS:
+        raise refusal(f"an image must have 1 to {MAX_LAYERS} layers")
+    return [_verified(top, layer) for layer in found]
+
+
+def _hashed(blocks: Iterable[bytes], digest: "hashlib._Hash") -> Iterator[bytes]:
+    for block in blocks:
+        digest.update(block)
+        yield block
+
+
+def _json(document: object) -> list[bytes]:
+    return [json.dumps(msgspec.to_builtins(document), separators=(",", ":")).encode()]
+
+
+def _blob(
+    blobs: Path, media: str, blocks: Iterable[bytes], compression: streams.Compression = None
+) -> _Descriptor:
+    streams.write(path := blobs / "new", blocks, compression)
+    descriptor = _Descriptor(_MEDIA + media, _digest(path), path.stat().st_size)
+    disk.rename(path, blobs / descriptor.digest.removeprefix("sha256:"))
+    return descriptor
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+
+
+def _inside(top: Path, name: str) -> Path:
+    path = top / name
+    if not path.is_file() or not path.resolve().is_relative_to(top):
+        raise refusal(f"the layout has no file {quoted(name)} of its own")
+    return path
+
+
+def _verified(top: Path, descriptor: _Descriptor) -> Path:
+    if not re.fullmatch("sha256:[0-9a-f]{64}", descriptor.digest):
+        raise refusal(f"{quoted(descriptor.digest[:200])} is not a SHA-256 digest")
+    path = _inside(top, "blobs/" + descriptor.digest.replace(":", "/"))
+    if path.stat().st_size != descriptor.size or _digest(path) != descriptor.digest:
+        raise refusal(f"the blob {descriptor.digest} is damaged")
+    return path
+
+
+def _load(path: Path, form: type[_Document]) -> _Document:
+    if path.stat().st_size > MAX_JSON:
+        raise refusal(f"{quoted(path.name)} is larger than {MAX_JSON:,} bytes")
+    try:
+        return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=form)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise refusal(f"{quoted(path.name)} is malformed ({error})") from None

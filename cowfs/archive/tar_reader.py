@@ -1,0 +1,144 @@
+"""The members of an untrusted tar stream, in one pass and flat memory."""
+
+import os
+import re
+import tarfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from decimal import Decimal
+from stat import S_IFBLK, S_IFCHR, S_IFDIR, S_IFIFO, S_IFLNK, S_IFREG, S_IMODE
+from typing import IO, cast
+
+from cowfs.archive import manifest, streams
+from cowfs.archive.builder import Member
+from cowfs.archive.manifest import refusal
+from cowfs.text import printable, quoted
+from cowfs.tree.inode import Inode, clamp_time
+from cowfs.tree.sealed import BLOCK
+
+MAX_HEADERS = 4 << 20
+"""For one member, and for what follows the last."""
+_XATTR = "SCHILY.xattr."
+_KINDS = {
+    **dict.fromkeys((*tarfile.REGULAR_TYPES, tarfile.LNKTYPE), S_IFREG),
+    tarfile.DIRTYPE: S_IFDIR,
+    tarfile.SYMTYPE: S_IFLNK,
+    tarfile.FIFOTYPE: S_IFIFO,
+    tarfile.CHRTYPE: S_IFCHR,
+    tarfile.BLKTYPE: S_IFBLK,
+}
+_MALFORMED = (tarfile.TarError, ValueError, ArithmeticError, IndexError, RecursionError)
+
+
+class _Forward:
+    """A stream that only goes forward, and no further than it is allowed."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self._position = stream, 0
+        self.allowed = MAX_HEADERS
+        self.last = b""
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int) -> None:
+        self.exactly(position - self._position)
+
+    def read(self, size: int) -> bytes:
+        if size < 0:
+            raise ValueError("a size or an offset is out of range")
+        if size > self.allowed:
+            raise refusal(f"a header, or what trails the archive, is over {MAX_HEADERS:,} bytes")
+        self.last = self._stream.read(size)
+        self._position += len(self.last)
+        self.allowed -= len(self.last)
+        return self.last
+
+    def exactly(self, size: int) -> bytes:
+        if len(data := self.read(size)) < size:
+            raise EOFError("it ends too soon")
+        return data
+
+
+class TarReader:
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = _Forward(stream)
+        with _explained():
+            self._tar = tarfile.TarFile(fileobj=cast(IO[bytes], self._stream), encoding="utf-8")
+            self._next = self._tar.next()
+        comment = self._next.pax_headers.get("comment", "") if self._next else ""
+        self.manifest = manifest.decode(_bytes(comment))
+
+    def members(self) -> Iterator[Member]:
+        stream = self._stream
+        with _explained():
+            while info := self._next:
+                yield self._member(info)
+                self._tar.members.clear()  # type: ignore[attr-defined]
+                if len(self._tar.pax_headers) > 100:
+                    raise ValueError("it has too many global headers")
+                stream.allowed = MAX_HEADERS
+                self._next = self._tar.next()
+            # tarfile takes a damaged or missing header for the end.
+            if stream.last != bytes(tarfile.BLOCKSIZE):
+                raise EOFError("it ends too soon, or a header is damaged")
+            while trailer := stream.read(tarfile.RECORDSIZE):  # A checksum may follow.
+                if any(trailer):
+                    raise ValueError("data follows its end")
+
+    def _member(self, info: tarfile.TarInfo) -> Member:
+        path, headers = _bytes(info.name), info.pax_headers
+        if info.type not in _KINDS:
+            raise refusal(f"{quoted(path[:200])} is of an unknown type")
+        seconds = max(min(Decimal(headers.get("mtime", info.mtime)), 1 << 40), -1 << 40)
+        time, kind = clamp_time(int(seconds * 1_000_000_000)), _KINDS[info.type]
+        mode = kind | (0o777 if kind == S_IFLNK else S_IMODE(info.mode & 0xFFFF))
+        like = Inode(0, mode, info.uid, info.gid, time, time, time)
+        xattrs = {
+            _bytes(re.sub("%(25|3D)", lambda code: chr(int(code[1], 16)), key[len(_XATTR) :])): text
+            for key, text in headers.items()
+            if key.startswith(_XATTR)
+        }
+        like.xattrs = tuple((key, _bytes(xattrs[key])) for key in sorted(xattrs))
+        if info.islnk():
+            return Member(path, like, link=_bytes(info.linkname))
+        if kind == S_IFREG:
+            like.size = info.size
+            return Member(path, like, self._pieces(info))
+        if kind == S_IFLNK:
+            like.target = _bytes(info.linkname)
+        elif kind in (S_IFCHR, S_IFBLK):
+            if not (0 <= info.devmajor < 1 << 12 and 0 <= info.devminor < 1 << 20):
+                raise ValueError("a device number is out of range")
+            like.rdev = os.makedev(info.devmajor, info.devminor)
+        return Member(path, like)
+
+    def _pieces(self, info: tarfile.TarInfo) -> Iterator[tuple[int, bytes]]:
+        regions = cast(list[tuple[int, int]] | None, info.sparse)
+        done = 0
+        with _explained():
+            for start, size in [(0, info.size)] if regions is None else regions:
+                if not size:
+                    continue
+                if not done <= start < start + size <= info.size:
+                    raise ValueError("a sparse file's map is malformed")
+                done = start + size
+                for offset in range(start, done, BLOCK):
+                    self._stream.allowed = BLOCK
+                    yield offset, self._stream.exactly(min(BLOCK, done - offset))
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (*_MALFORMED, *streams.UNREADABLE) as error:
+        raise refusal(
+            f"it is not a whole tar archive ({printable(str(error)[:200])})",
+            hint="Nothing was imported. Give a tar file (plain, gzip or zstd), a folder or an "
+            "OCI layout.",
+        ) from None
