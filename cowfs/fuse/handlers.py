@@ -219,6 +219,7 @@ class Handlers:
         return p.reply(unique)
 
     def fallocate(self, unique: int, node: int, size: int) -> bytes:
+        self._drop_privileges(node)
         self.files.allocate(node, *p.FALLOCATE_IN.unpack_from(self.buffer, BODY))
         return p.reply(unique)
 
@@ -227,7 +228,9 @@ class Handlers:
         return p.reply(unique, p.U64.pack(offset))
 
     def copy_file_range(self, unique: int, node: int, size: int) -> bytes:
-        done = self.files.copy_range(node, *p.COPY_IN.unpack_from(self.buffer, BODY))
+        start, destination, to_start, length = p.COPY_IN.unpack_from(self.buffer, BODY)
+        self._drop_privileges(destination)
+        done = self.files.copy_range(node, start, destination, to_start, length)
         return p.size_reply(unique, done)
 
     def _entry(self, unique: int, inode: Inode) -> bytes:
@@ -250,6 +253,11 @@ class Handlers:
             self.expiring.update(both)
             self.moved.update(both)
         return p.reply(unique)
+
+    def _drop_privileges(self, node: int) -> None:
+        """For changes of content whose request has no flag to ask for it."""
+        if p.CALLER.unpack_from(self.buffer, p.CALLER_AT)[0]:
+            self.files.drop_privileges(node)
 
     def _write_mapped(self, node: int, offset: int, data: memoryview) -> None:
         self.mapped_writes += 1
