@@ -21,6 +21,8 @@ class Event(NamedTuple):
     """The folder's, from the top of the mount."""
     name: bytes
     kind: int
+    holder: int = 0
+    """The inode that the name stands for after the change, or 0."""
 
 
 def owed(transition: Transition, watched: set[int], door: bytes) -> list[Event]:
@@ -37,7 +39,8 @@ def owed(transition: Transition, watched: set[int], door: bytes) -> list[Event]:
 
     def add(action: Action, link: Link, inode: Inode) -> None:
         folder, name = link
-        events.append(Event(action, nodes.id_of(folder), _path(new, folder), name, inode.kind))
+        place = nodes.id_of(folder), _path(new, folder), name
+        events.append(Event(action, *place, inode.kind, new.lookup(*link)))
 
     for link in sorted(transition.changed.entries):
         if link[0] in gone and (before := _at(old, link)):

@@ -50,6 +50,9 @@ class Stage:
             return self._pretend(unique, int(link[1]), 0)
         if event is None:
             return self.handlers.lookup(unique, node, size)
+        holder = self.files.lookup(*link)
+        if (holder.ino if holder else 0) != event.holder:  # A program has since raised a newer one.
+            return p.failure(unique, errno.ECANCELED)
         if event.action == "create":
             return p.failure(unique, errno.ENOENT)
         self._shown = link

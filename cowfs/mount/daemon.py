@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import structs
 
-from cowfs.errors import Busy, DeadMount, Error, Refused, StorageFailed
+from cowfs.errors import Busy, Error, Refused, StorageFailed
 from cowfs.fuse import device, invalidate
 from cowfs.fuse.server import Server
 from cowfs.history.switch import Switch, Switched, switch
@@ -32,6 +32,7 @@ from cowfs.mount.service import (
     Stay,
     TakeCheckpoint,
     Unmount,
+    Unmounted,
 )
 from cowfs.mount.upkeep import Upkeep
 from cowfs.rows import get_workspace
@@ -94,7 +95,7 @@ class Mount(Service):
 
     def handle(self, request: Request) -> object:
         if self.closed.is_set():
-            raise DeadMount("The workspace has just been unmounted.", hint="Try again.")
+            raise Unmounted
         match request:
             case Unmount(caller):
                 return self.unmount(caller)
@@ -174,7 +175,7 @@ class Mount(Service):
 
     def unmount(self, caller: int = 0, *, insist: bool = False) -> list[str]:
         """Detach the mount and hand the branch back. `insist` does not wait for its users."""
-        with self._switching:
+        with self.control.alone(), self._switching:
             if self.closed.is_set():
                 return []
             self._detach(caller, insist)

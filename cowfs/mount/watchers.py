@@ -1,4 +1,4 @@
-"""Tell file watchers about a change of tree. Invalidating the kernel's caches tells them nothing."""
+"""Tell file watchers about a change of tree. Invalidating caches tells them nothing."""
 
 import logging
 import os
