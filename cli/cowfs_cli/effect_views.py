@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import cowfs
-from cowfs_cli.output import Piece, say
+from cowfs_cli.output import Piece, ago, say, table
 
 _COLOURS = {"confirmed": "green", "unknown": "red", "prepared": "yellow", "executed": "yellow"}
 _SHOWN = 20
@@ -28,6 +28,17 @@ def line(effect: "cowfs.Effect") -> list[Piece]:
     what = " ".join(filter(None, (effect.label, effect.target)))
     notes = f" ({', '.join(traits(effect))})" if traits(effect) else ""
     return [(effect.key, "cyan"), " ", state(effect), f": {what}" if what else "", (notes, "dim")]
+
+
+def tabulate(effects: Sequence["cowfs.Effect"]) -> None:
+    if not effects:
+        say("No effects.")
+        return
+    rows: list[list[Piece]] = [
+        [(e.key, "cyan"), state(e), e.label, e.target, e.branch, ago(e.time), ", ".join(traits(e))]
+        for e in effects
+    ]
+    table(["key", "state", "label", "target", "branch", "when", "notes"], rows)
 
 
 def list_effects(effects: Sequence["cowfs.Effect"]) -> None:

@@ -5,35 +5,50 @@ from contextlib import contextmanager
 
 from cowfs.api.session import Session
 from cowfs.effects import planning
-from cowfs.effects.exact import TooLarge
+from cowfs.effects.child import NotStarted
+from cowfs.effects.commands import EffectResult, Effects
+from cowfs.effects.exact import BadProof, TooLarge, Verified
+from cowfs.effects.exact import Summary as PlanSummary
 from cowfs.effects.leases import Lease, Leases
+from cowfs.effects.once import NotSent
 from cowfs.effects.planning import Rejected
+from cowfs.effects.plans import Plans
 from cowfs.effects.records import Effect, Entry
 from cowfs.effects.steps import Repeat, Unsettled
-from cowfs.effects.stepwise import Stepwise as Effects
 from cowfs.mount.owner import Owner
 
 __all__ = [
+    "BadProof",
     "Effect",
+    "EffectResult",
     "Effects",
     "Entry",
     "Lease",
     "Leases",
+    "NotSent",
+    "NotStarted",
+    "PlanSummary",
+    "Plans",
     "Rejected",
     "Repeat",
     "TooLarge",
     "Unsettled",
+    "Verified",
 ]
 
 
 class Journaling(Session):
     @property
     def effects(self) -> Effects:
-        return Effects(self._store, self.id, self.branch)
+        return Effects(self._store, self.id, self.branch, self.path)
 
     @property
     def leases(self) -> Leases:
         return Leases(self._store, self.id, self.branch)
+
+    @property
+    def plan(self) -> Plans:
+        return Plans(self._store, self.id, self.branch)
 
     @contextmanager
     def _owner(self, *, scan: bool = True) -> Iterator[Owner]:

@@ -4,7 +4,7 @@ import fcntl
 import os
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -31,6 +31,10 @@ class Holder(Struct, frozen=True, omit_defaults=True):
             return False
         return not self.lock or _is_locked(*self.lock)
 
+    def lingers(self) -> bool:
+        """Whether its command still runs. That may outlive a killed cowfs, and act yet."""
+        return self.lock is not None and _is_locked(self.lock[0], self.lock[1] + 1)
+
 
 def birth(pid: int) -> str | None:
     """When the process started, or None if it has ended."""
@@ -43,19 +47,27 @@ def birth(pid: int) -> str | None:
 
 
 @contextmanager
-def holding(store: Path) -> Iterator[tuple[Holder, int]]:
-    """A holder, and its descriptor. A child that inherits that is a holder too.
+def holding(store: Path) -> Iterator[Holder]:
+    """A holder that is present until the block ends or the process dies."""
+    lock = os.fsencode(store / "effects.lock"), int.from_bytes(os.urandom(7)) * 2
+    with _locked(*lock):
+        yield Holder(lock=lock)
 
-    So a command that outlives a killed cowfs is waited for, and not checked while it still acts.
-    """
-    path, offset = os.fsencode(store / "effects.lock"), int.from_bytes(os.urandom(7))
-    with disk.explained("lock the effect"):
-        fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _byte(offset))
-        yield Holder(lock=(path, offset)), fd
-    finally:
-        os.close(fd)
+
+def inheritable(holder: Holder) -> AbstractContextManager[int]:
+    """A descriptor for the holder's command, which `Holder.lingers` while any process has it."""
+    assert holder.lock
+    return _locked(holder.lock[0], holder.lock[1] + 1)
+
+
+@contextmanager
+def _locked(path: bytes, offset: int) -> Iterator[int]:
+    with ExitStack() as stack:
+        with disk.explained("lock the effect"):
+            fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+            stack.callback(os.close, fd)
+            fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _byte(offset))
+        yield fd
 
 
 def _byte(offset: int) -> bytes:

@@ -32,6 +32,8 @@ class Body(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The entries before this one on a branch's trail."""
     origin: int = 0
     """The entry that put the effect on a trail, if this is not that entry."""
+    authorized: int = 0
+    """The entry that last prepared the effect."""
     twin: str = ""
     """What effects that do the same thing under other keys have in common."""
     sealed: dict[str, Sealed] = {}
@@ -42,6 +44,9 @@ class Body(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def effect(self) -> Effect:
         assert self.entry.effect
         return self.entry.effect
+
+    def has(self, payload: str) -> bool:
+        return payload in self.sealed or payload in self.earlier
 
 
 class Link(Struct, frozen=True, array_like=True):
@@ -139,15 +144,11 @@ def entries(rows: Rows, after: int = 0) -> Iterator[Entry]:
         yield structs.replace(_body(int(place), link).entry, hash=link.hash.hex())
 
 
-def sealed_payloads(rows: Rows, body: Body) -> dict[str, Sealed]:
-    return {name: read(rows, at).sealed[name] for name, at in body.earlier.items()} | body.sealed
-
-
 def payload(objects: Objects, rows: Rows, body: Body, name: str) -> bytes | None:
-    """None if it was never kept, or has been erased."""
+    """None if it has been erased. One that was never given reads as an encoded None."""
     source = read(rows, body.earlier[name]) if name in body.earlier else body
     sealed = source.sealed.get(name)
-    return payloads.unseal(objects, rows, sealed) if sealed else None
+    return payloads.unseal(objects, rows, sealed) if sealed else payloads.NOTHING
 
 
 def all_payloads(rows: Rows) -> Iterator[tuple[str, Sealed]]:

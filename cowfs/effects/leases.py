@@ -82,8 +82,16 @@ class Leases:
         return lease
 
 
+def seconds(span: Span) -> float:
+    """A bare number is seconds."""
+    if not isinstance(span, timedelta):
+        span = f"{span:f}" if isinstance(span, int | float) else span
+        span = span + "s" * span.replace(".", "").isdigit()
+    return parse_span(span).total_seconds()
+
+
 def deadline(ttl: Span) -> datetime:
-    span = parse_span(f"{ttl:f}s" if isinstance(ttl, int | float) else ttl)
+    span = timedelta(seconds=seconds(ttl))
     if span <= timedelta():
         raise Invalid("The time limit must be more than zero.", hint="Write it like 90s or 10m.")
     return datetime.now(UTC) + span

@@ -27,6 +27,7 @@ _SECRETS = Table("effect-secrets", list[bytes])
 _SPARE = Table("journal-spare", int)
 
 _encode = msgspec.msgpack.Encoder(order="deterministic").encode
+NOTHING = _encode(None)
 
 
 class Sealed(Struct, frozen=True, array_like=True):

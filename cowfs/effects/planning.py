@@ -38,6 +38,12 @@ def save(rows: Rows, record: exact.Record, moment: datetime) -> None:
     rows.put(_VERSION, trail.newest_first(moment), record.version)
 
 
+def forget(rows: Rows) -> None:
+    rows.delete(_RECORD, "")
+    for moment, _ in list(rows.items(_VERSION)):
+        rows.delete(_VERSION, moment)
+
+
 def require(verdict: exact.Verdict) -> exact.Record:
     """A rejection takes its question along in the hint, which alone reaches another process."""
     if verdict.kind == "reject":

@@ -10,7 +10,7 @@ from cowfs import rows as tables
 from cowfs.effects import exact, journal, leases, names, payloads, planning, trail
 from cowfs.effects.holders import Holder
 from cowfs.effects.journal import Body
-from cowfs.effects.payloads import Sealed
+from cowfs.effects.payloads import NOTHING, Sealed
 from cowfs.effects.records import IN_FLIGHT, Effect, State
 from cowfs.errors import Refused
 from cowfs_store.catalogue import Rows
@@ -24,7 +24,6 @@ _MAY_FOLLOW: dict[State, tuple[State, ...]] = {
     "failed": (*IN_FLIGHT, "proposed"),
     "compensated": ("confirmed",),
 }
-_NO_REQUEST = payloads.encode(None, "request")
 
 
 class Unsettled(Refused):
@@ -39,7 +38,7 @@ class Intent(Struct, frozen=True, kw_only=True):
     """What a caller wants to do."""
 
     key: str
-    request: bytes = _NO_REQUEST
+    request: bytes = NOTHING
     label: str = ""
     target: str = ""
     required: bool = False
@@ -48,6 +47,8 @@ class Intent(Struct, frozen=True, kw_only=True):
     token: int | None = None
     epoch: int | None = None
     run: str | None = None
+    undoes: str = ""
+    """The key of the effect that this one compensates."""
     extras: dict[str, bytes] = {}
     """Further payloads to keep."""
 
@@ -59,7 +60,7 @@ class Intent(Struct, frozen=True, kw_only=True):
     def twin(self) -> str:
         """An effect with no label or target is known by its request, or else only by its key."""
         named = self.label or self.target
-        unnamed = self.key if self.request == _NO_REQUEST else self.request
+        unnamed = self.key if self.request == NOTHING else self.request
         traits = (self.label, self.target) if named else unnamed
         return blake3(payloads.encode(traits, "request")).hexdigest(16)
 
@@ -67,7 +68,7 @@ class Intent(Struct, frozen=True, kw_only=True):
 def propose(rows: Rows, branch: str, intent: Intent) -> Body:
     old = journal.find(rows, intent.key)
     intent, fields = _described(intent, old)
-    if intent.request != _NO_REQUEST:
+    if intent.request != NOTHING:
         _require_same_request(old, intent)
         fields["digest"] = intent.digest
     if old and old.effect.state not in ("proposed", "dropped"):
@@ -106,12 +107,15 @@ def prepare(
         intent = structs.replace(intent, label=label, reversible=reversible)
     intent, fields = _described(intent, old)
     _require_free(rows, branch, intent, planned=record is not None)
-    if record:
+    if record and (name or not _may_undo(record, intent.undoes)):
         _call(rows, record, branch, intent)
+    note = (
+        f"compensates {intent.undoes}" if intent.undoes else "declared distinct" * intent.distinct
+    )
     attempts = old.effect.attempts if old else 0
     fields |= {"key": intent.key, "state": "prepared", "branch": branch, "digest": intent.digest}
-    fields |= {"attempts": attempts + 1, "note": "declared distinct" * intent.distinct}
-    kept = intent.extras | ({"request": intent.request} if intent.request != _NO_REQUEST else {})
+    fields |= {"attempts": attempts + 1, "note": note}
+    kept = intent.extras | ({"request": intent.request} if intent.request != NOTHING else {})
     sealed = _seal(objects, rows, kept)
     opens = old is None or old.effect.state == "dropped"
     return write(rows, "prepared", old, fields, branch, opens, intent.twin, holder, sealed), True
@@ -142,10 +146,17 @@ def settle(
         elif effect.state == "confirmed":
             hint += f" To take it back, use {names.command('compensate', key)}."
         raise Refused(f"Effect {key!r} is {effect.state}, so it cannot become {state}.", hint)
-    first = reply is not None and not (effect.state == state and "reply" in old.sealed)
-    sealed = _seal(objects, rows, {"reply": reply} if reply and first else {})
-    holder = old.holder if state == "executed" else None
-    return write(rows, state, old, {"state": state, "note": note}, holder=holder, sealed=sealed)
+    sender = old.holder if attempt is None and effect.state != "unknown" else None
+    if state == "failed" and sender and sender.lock and sender.present():
+        raise Unsettled(
+            f"Effect {key!r} is being carried out right now, so it may yet happen.",
+            hint="Wait for it, or end the process that runs it.",
+        )
+    keeps = reply and reply != NOTHING and effect.state != state
+    sealed = _seal(objects, rows, {"reply": reply} if reply and keeps else {})
+    holder = old.holder if state in IN_FLIGHT else None
+    fields = {"state": state, "note": note}
+    return write(rows, state, old, fields, holder=holder, sealed=sealed)
 
 
 def repeats(rows: Rows, intent: Intent) -> Effect | None:
@@ -175,6 +186,9 @@ def write(
         earlier = old.earlier | dict.fromkeys(old.sealed, old.entry.number)
     else:
         effect, earlier = Effect(time=entry.time, **fields), {}
+    authorized = old.authorized if old else 0
+    if kind == "prepared":  # What an earlier attempt kept is not about this one.
+        authorized, earlier = entry.number, {}
     follows = (trail.end(rows, on).entry,) if on else ()
     if on:
         trail.move(rows, on, entry.number, trail.now(rows, on))
@@ -183,6 +197,7 @@ def write(
         holder=holder,
         follows=follows,
         origin=0 if opens or not old else old.origin or old.entry.number,
+        authorized=authorized,
         twin=twin or (old.twin if old else ""),
         sealed=sealed,
         earlier={name: number for name, number in earlier.items() if name not in sealed},
@@ -209,6 +224,12 @@ def _call(rows: Rows, record: exact.Record, branch: str, intent: Intent) -> None
         planning.save(rows, after, trail.now(rows, branch))
 
 
+def _may_undo(record: exact.Record, key: str) -> bool:
+    """A plan that calls an action reversible need not list its compensation."""
+    name = record.action_for(key)
+    return bool(key) and (name is None or record.actions[name].reversible)
+
+
 def _require_same_request(old: Body | None, intent: Intent) -> None:
     if old is None or not old.effect.digest:
         return
@@ -232,7 +253,7 @@ def _require_free(rows: Rows, branch: str, intent: Intent, *, planned: bool) -> 
             f"Effect {intent.key!r} set out before a fork, rollback, merge or change of plan.",
             hint="Look at the workspace as it is now, and try again if the action still applies.",
         )
-    rival = None if planned or intent.reversible else _rival(rows, branch)
+    rival = None if planned or intent.reversible or intent.undoes else _rival(rows, branch)
     if rival:
         raise Refused(
             f"Branch {rival.name!r} is one of the rivals in group {rival.group!r}, and effect "
@@ -240,7 +261,7 @@ def _require_free(rows: Rows, branch: str, intent: Intent, *, planned: bool) -> 
             hint=f"Use {names.command('propose', intent.key)} now, and act after `cowfs pick`.",
         )
     leases.require_access(rows, intent.target, branch, intent.token)
-    twin = None if intent.distinct else repeats(rows, intent)
+    twin = None if intent.distinct or intent.undoes else repeats(rows, intent)
     if twin and twin.key != intent.key:
         raise Repeat(
             f"Effect {intent.key!r} is held: it looks like {twin.key!r}, which is {twin.state} "

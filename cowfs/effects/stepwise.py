@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import structs
 
+from cowfs import replica
 from cowfs.effects import holders, journal, leases, names, payloads, steps
 from cowfs.effects.holders import Holder
 from cowfs.effects.journal import Body
@@ -114,8 +115,7 @@ class Stepwise:
 
     def show(self, key: str) -> Effect:
         """Like `get`, but an unknown key is an error."""
-        with self._reading() as rows:
-            return journal.shown(rows, journal.get(rows, names.key(key)))
+        return self._find(key)[1]
 
     def request(self, key: str) -> Any:
         return self._payload(key, "request")
@@ -171,14 +171,11 @@ class Stepwise:
             body, fresh = steps.prepare(self._store.objects, rows, self._branch, intent, holder)
         if fresh:
             try:
-                self._await_replicas()
+                replica.await_journal(self._store, self._workspace)
             except Error as error:
                 self._settle(intent.key, "failed", f"never started: {error.message}"[:500])
                 raise
         return body, fresh
-
-    def _await_replicas(self) -> None:
-        pass
 
     def _settle(
         self,
@@ -193,14 +190,18 @@ class Stepwise:
             body = steps.settle(self._store.objects, rows, key, state, note, reply, attempt)
             return journal.shown(rows, body)
 
+    def _find(self, key: str) -> tuple[Body, Effect]:
+        with self._reading() as rows:
+            body = journal.get(rows, names.key(key))
+            return body, journal.shown(rows, body)
+
     def _payload(self, key: str, name: str) -> Any:
         with self._reading() as rows:
             body = journal.get(rows, names.key(key))
             data = journal.payload(self._store.objects, rows, body, name)
         if data is None:
             raise NotFound(
-                f"Effect {key!r} is {body.effect.state}, but its {name} was not kept or has "
-                "been erased.",
+                f"Effect {key!r} is {body.effect.state}, but its {name} has been erased.",
                 hint=f"See {names.command('show', key)}.",
             )
         return payloads.decode(data)
