@@ -10,6 +10,7 @@ import click
 
 import cowfs
 from cowfs_cli.context import Context
+from cowfs_cli.effect_views import list_effects
 from cowfs_cli.output import SHORT_ID, Piece, complain, counted, plain_data, say
 
 _MARKS = {"added": ("A", "green"), "modified": ("M", "yellow"), "removed": ("D", "red")}
@@ -96,6 +97,7 @@ def report(context: Context, outcome: "cowfs.Outcome", *done: Piece) -> None:
         if outcome.saved is None:
             say(f"Would change {counted(len(outcome.changes), 'path')}:")
             list_changes(outcome.changes)
+            list_effects_left(outcome)
             return
         say(*done, " (", *tally(cowfs.Counts.of(outcome.changes)), ")")
         list_changes(_classified(context, outcome.changes), 10)
@@ -109,10 +111,18 @@ def report(context: Context, outcome: "cowfs.Outcome", *done: Piece) -> None:
             say("Its state file: `cowfs show ", short(head), " --state`.")
         for key, value in head.external.items():
             say(f"Its outside snapshot, which is yours to restore: {key}={value}")
+        list_effects_left(outcome)
 
     state = context.open().state(head) if context.json and head.state else None
     context.result(outcome_data(outcome) | {"state": state, "external": head.external}, show)
     warn_of_leftovers(outcome)
+
+
+def list_effects_left(outcome: "cowfs.Outcome") -> None:
+    if outcome.effects:
+        verb = "stay" if outcome.saved else "would stay"
+        say((f"These outside effects {verb} in force:", "yellow"))
+        list_effects(outcome.effects)
 
 
 def warn_of_leftovers(outcome: "cowfs.Outcome") -> None:

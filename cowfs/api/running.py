@@ -4,6 +4,7 @@ import logging
 import os
 import shlex
 import signal
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
@@ -100,16 +101,18 @@ class Running(Mounting, Checkpoints, Restoring, Reading):
         step = Step(label, ending.run, self._before(ending, survey))
         outer = _open_steps.get()
         _open_steps.set((*outer, (self._access.id, step)))
+        start = time.monotonic()
         try:
             yield step
         except BaseException as error:
+            ending = _timed(ending, time.monotonic() - start)
             if isinstance(error, SystemExit) and not error.code:
                 step.after = self._take(ending)
             else:
                 self._fail(step, ending, error, rule)
             raise
         else:
-            step.after = self._take(ending)
+            step.after = self._take(_timed(ending, time.monotonic() - start))
         finally:
             _open_steps.set(outer)
 
@@ -223,13 +226,12 @@ class Running(Mounting, Checkpoints, Restoring, Reading):
         return before
 
     def _after(self, label: Label, done: child.Done, state: states.State | None) -> Checkpoint:
-        facts = {"status": str(done.status), "seconds": f"{done.seconds:.3f}"}
         try:
             content = None if state is None else states.read(state)
         except Error as error:  # The command's work is saved, and tested, all the same.
             logger.warning("%s The checkpoint has no state file.", error)
             content = None
-        return self._take(structs.replace(label, meta=label.meta | facts), state=content)
+        return self._take(_timed(label, done.seconds, status=str(done.status)), state=content)
 
     def _protected(self, before: Checkpoint, rules: Section) -> list[str]:
         if not rules.protected:
@@ -253,12 +255,15 @@ class Running(Mounting, Checkpoints, Restoring, Reading):
         }
         now = self._tree(self._seal(everything=True))
         after = self._note(result.after, facts, done.tail if result.after.run else b"")
+        written = tuple(classes.compare(self._tree(after), now, rules))
+        if written and after.verified:  # Named for the log's sake. It leaves `@` alone.
+            self._take(Label(kind="auto", message=f"test: {facts[notes.TEST_COMMAND]}"))
         return structs.replace(
             result,
             returncode=done.status,
             after=after,
             test_returncode=done.status,
-            test_changes=tuple(classes.compare(self._tree(after), now, rules)),
+            test_changes=written,
         )
 
     def _violated(self, result: RunResult, paths: list[str]) -> RunResult:
@@ -271,7 +276,7 @@ class Running(Mounting, Checkpoints, Restoring, Reading):
         """The block's own exception is the one to raise, whatever else goes wrong."""
         facts = {"failed": "true", "error": type(error).__name__}
         try:
-            step.after = self._take(structs.replace(ending, meta=facts))
+            step.after = self._take(structs.replace(ending, meta=ending.meta | facts))
             outcome, step.refusal = self._take_back(step.before, step.after, rule)
             step.rolled_back = outcome is not None
         except Error as failure:
@@ -288,7 +293,7 @@ class Running(Mounting, Checkpoints, Restoring, Reading):
         except Refused as refused:
             refusal = f"{refused} {refused.hint}".strip()
             logger.warning("Not rolled back, and the files are kept. %s", refusal)
-            self._note(after, {notes.KEPT: storable(refusal), notes.WANTED: before.id})
+            self._note(after, {notes.KEPT: storable(refusal)})
             return None, refusal
         self._note(after, {notes.ROLLED_BACK: before.id})
         return outcome, None
@@ -311,6 +316,10 @@ class Running(Mounting, Checkpoints, Restoring, Reading):
 
     def _placed(self, words: list[str], folder: Path) -> tuple[list[str], Path]:
         return confine(self, words, folder)
+
+
+def _timed(label: Label, seconds: float, **facts: str) -> Label:
+    return structs.replace(label, meta=label.meta | facts | {"seconds": f"{seconds:.3f}"})
 
 
 def _words(command: Sequence[PathLike], what: str) -> list[str]:

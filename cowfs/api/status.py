@@ -1,16 +1,34 @@
-"""Where a workspace stands."""
+"""Where a workspace stands, and where a restarted harness should resume."""
 
 from pathlib import Path
 
 from msgspec import Struct
 
 from cowfs import rows as tables
-from cowfs.api.session import Session
+from cowfs.api.journaling import Journaling
+from cowfs.api.reading import Reading
+from cowfs.api.replicating import Replicating
+from cowfs.effects import Effect, journal
 from cowfs.errors import Error
+from cowfs.evidence import attention, classes, notes
+from cowfs.history import refs
 from cowfs.history.changes import Change, changes
 from cowfs.mount.owner import Local
 from cowfs.mount.service import Inspect, State
 from cowfs.rows import Checkpoint
+
+
+class Resume(Struct, frozen=True, kw_only=True):
+    checkpoint: str
+    """The last that passed a test, or else the head."""
+    run: str | None = None
+    state: bytes | None = None
+    """Its state file, or that of its nearest ancestor with one."""
+    state_checkpoint: str | None = None
+    """The checkpoint that `state` was taken with."""
+    pause: str | None = None
+    next: str | None = None
+    """The latest that were noted on the head or its ancestors."""
 
 
 class Status(Struct, frozen=True, kw_only=True):
@@ -23,25 +41,45 @@ class Status(Struct, frozen=True, kw_only=True):
     head: Checkpoint
     changes: list[Change]
     """Since the head."""
+    verified: Checkpoint | None
+    resume: Resume
+    effects: dict[str, list[str]]
+    """The keys of all effects, by state."""
+    open_effects: list[Effect]
+    """Those that are proposed, owed, in flight or unknown."""
     problems: list[str]
     """What needs attention, each with its next step."""
 
 
-class Standing(Session):
+class Standing(Replicating, Journaling, Reading):
     def status(self) -> Status:
-        problems = []
+        problems: list[str] = []
         with self._owner() as owner:
             if isinstance(owner, Local) and owner.refusal:
-                problems.append(f"{owner.refusal} {owner.refusal.hint}")
+                problems.append(_sentence(owner.refusal))
             try:
                 state = self._seal(everything=True)
             except Error as error:  # A full or failing disk is when status matters most.
-                problems.append(f"{error} {error.hint}")
+                problems.append(_sentence(error))
                 state = owner.ask(Inspect(), State)
+        leases = self.leases.list()
         with self._rows() as rows:
+            branch = tables.get_branch(rows, self.branch)
             head = rows.get(tables.CHECKPOINT, state.head) or tables.get_checkpoint(
-                rows, tables.get_branch(rows, self.branch).head
+                rows, branch.head
             )
+            verified = refs.latest_verified(rows, branch)
+            effects = journal.effects(rows)
+            problems += attention.problems(rows, effects, leases)
+        by_state: dict[str, list[str]] = {}
+        for effect in effects:
+            by_state.setdefault(effect.state, []).append(effect.key)
+        found = changes(self._tree(head), self._tree(state))
+        try:
+            found = classes.classified(found, self._classes())
+        except Error as error:
+            problems.append(_sentence(error))
+        resume = self._resume(head, verified or head, problems)
         return Status(
             path=self.path,
             store=self.store,
@@ -50,6 +88,33 @@ class Standing(Session):
             pid=state.pid,
             sealer_pid=state.sealer_pid,
             head=head,
-            changes=changes(self._tree(head), self._tree(state)),
+            changes=found,
+            verified=verified,
+            resume=resume,
+            effects=by_state,
+            open_effects=[e for e in effects if e.in_flight or e.owed or e.state == "proposed"],
             problems=[*problems, *state.problems],
         )
+
+    def _resume(self, head: Checkpoint, point: Checkpoint, problems: list[str]) -> Resume:
+        with self._rows() as rows:
+            line = refs.lineage(rows, point.id)
+            holder = next((found for found in line if found.state and not found.dropped), None)
+            standing = notes.standing(rows, {found.id for found in refs.lineage(rows, head.id)})
+        content = None
+        try:
+            if holder and holder.state:
+                content = self._blob(holder.state, f"the state file of checkpoint {holder.id}")
+        except Error as error:
+            problems.append(_sentence(error))
+        return Resume(
+            checkpoint=point.id,
+            run=point.run,
+            state=content,
+            state_checkpoint=holder.id if holder else None,
+            **{key: note.facts[key] for key, note in standing.items()},
+        )
+
+
+def _sentence(error: Error) -> str:
+    return f"{error} {error.hint}".strip()

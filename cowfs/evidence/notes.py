@@ -13,7 +13,7 @@ from cowfs_store.catalogue import Rows, Table
 TEST, TEST_COMMAND, TEST_STATUS = "test", "test_command", "test_status"
 PAUSE, NEXT = "pause", "next"
 PROTECTED, ROLLED_BACK = "protected", "rolled_back_to"
-KEPT, WANTED = "not_rolled_back", "rollback_wanted"
+KEPT = "not_rolled_back"
 
 _VERDICTS = dict.fromkeys(("passed", "pass", "ok", "true"), True)
 _VERDICTS |= dict.fromkeys(("failed", "fail", "false"), False)

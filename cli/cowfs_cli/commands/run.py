@@ -1,6 +1,6 @@
 import os
 import sys
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 
 import click
 
@@ -116,6 +116,9 @@ def _summarise(workspace: "cowfs.Workspace", result: "cowfs.RunResult", branch: 
         ending += ["; `cowfs rollback ", views.short(result.before), "` undoes it"]
     changes = ["changes ", *views.tally(counts)] if changed else ["no changes"]
     _tell(views.short(result.after), " ", *changes, *ending)
+    if result.rollback:
+        with redirect_stdout(sys.stderr):  # stdout is the command's.
+            views.list_effects_left(result.rollback)
     written = tuple(change.path for change in result.test_changes if not change.cache)
     if written and not result.rolled_back:
         _tell(f"the test itself changed {_some(written)}, which that checkpoint does not hold")

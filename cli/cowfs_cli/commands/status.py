@@ -5,15 +5,17 @@ import click
 import cowfs
 from cowfs_cli import views
 from cowfs_cli.context import Context, command
-from cowfs_cli.output import ago, complain, plain_data, say
+from cowfs_cli.effect_views import list_effects
+from cowfs_cli.output import SHORT_ID, ago, complain, plain_data, say
 
 
 @command("cowfs status", "cowfs status --check || alert")
 @click.option("--check", is_flag=True, help="Exit 1 if anything needs attention.")
 def status(context: Context, check: bool) -> None:
-    """Show the branch, its checkpoint and what has changed since."""
+    """Show the branch, its changes, where to resume, open effects and replica health."""
     found = context.open(even_beneath=True).status()
-    context.result(plain_data(found) | {"head": found.head.id}, lambda: _show(found))
+    ids = {"head": found.head.id, "verified": found.verified and found.verified.id}
+    context.result(plain_data(found) | ids, lambda: _show(found))
     try:
         context.open()
     except cowfs.Refused as beneath:
@@ -36,5 +38,25 @@ def _show(found: "cowfs.Status") -> None:
         views.list_changes(found.changes, 20)
     else:
         say("No changes since.")
+    _show_resume(found)
+    if found.effects:
+        say("Effects: ", ", ".join(f"{len(keys):,} {name}" for name, keys in found.effects.items()))
+        list_effects(found.open_effects)
     for problem in found.problems:
         say(("Needs attention: ", "red"), problem)
+
+
+def _show_resume(found: "cowfs.Status") -> None:
+    resume, verified = found.resume, found.verified
+    if verified:
+        run = f" in run {resume.run}" if resume.run else ""
+        when = f" from {ago(verified.time)}{run}: "
+        say("@verified is ", views.short(verified), when, *views.title(verified))
+        if verified.root != found.head.root or found.changes:
+            say("  `cowfs rollback @verified` resumes from it.")
+    if resume.state_checkpoint:
+        say(f"State file to resume with: `cowfs show {resume.state_checkpoint[:SHORT_ID]} --state`")
+    if resume.pause:
+        say(("Paused: ", "yellow"), resume.pause)
+    if resume.next:
+        say("Next step: ", resume.next)
