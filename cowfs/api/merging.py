@@ -1,9 +1,219 @@
-"""Merging."""
+"""Bringing changes in, and taking one back: merge, pick and revert."""
 
-from cowfs.api.session import Session
+import os
+from collections.abc import Sequence
+from typing import Self, get_args
 
-__all__: list[str] = []
+from msgspec import structs
+
+from cowfs import rows as tables
+from cowfs import settings
+from cowfs.api.branching import Branching
+from cowfs.api.places import PathLike
+from cowfs.api.restoring import Outcome
+from cowfs.api.session import Ref
+from cowfs.effects import guard
+from cowfs.errors import Conflict, Invalid, NotFound, Refused
+from cowfs.history import branches
+from cowfs.history.ancestry import merge_bases
+from cowfs.history.merge.files import Policy
+from cowfs.history.merge.trees import Merge
+from cowfs.history.merge.versions import Resolution
+from cowfs.history.switch import Advance
+from cowfs.mount.service import State
+from cowfs.rows import Checkpoint, Label
+from cowfs.settings import paths as path_classes
+from cowfs.text import printable, quoted
+from cowfs.tree.sealed import SealedTree
+
+__all__ = ["Resolution"]
+
+_LISTED_CONFLICTS = 100
 
 
-class Merging(Session):
-    pass
+class Merging(Branching):
+    def merge(
+        self,
+        branch: str | Self,
+        *,
+        resolve: Resolution | None = None,
+        force: bool = False,
+        rule: str | None = None,
+        dry_run: bool = False,
+    ) -> Outcome:
+        """Merge another branch's current files, checkpointed or not, into this one.
+
+        A conflict raises `Conflict` and changes nothing, unless `resolve` says how to settle it.
+        """
+        other = self._other(branch)
+        return self._merge(other, guard.Edit("merge", force, rule, other.branch), resolve, dry_run)
+
+    def pick(
+        self,
+        branch: str | Self,
+        *,
+        resolve: Resolution | None = None,
+        force: bool = False,
+        rule: str | None = None,
+        dry_run: bool = False,
+    ) -> Outcome:
+        """Merge one member of a group, and close the others in the same step.
+
+        Each closed rival's files stay in history, as the checkpoint `NAME.closed`.
+        """
+        winner = self._other(branch)
+        rivals = [self.on(name) for name in self.rivals(winner)]
+        closing = tuple(rival.branch for rival in rivals)
+        edit = guard.Edit("pick", force, rule, winner.branch, closing)
+        if dry_run:
+            return self._merge(winner, edit, resolve, dry_run=True)
+        if any(rival.mounted for rival in rivals):  # A refusal must leave them mounted.
+            self._merge(winner, edit, resolve, dry_run=True)
+        return self._merge(winner, edit, resolve, dry_run=False, ending=rivals)
+
+    def rivals(self, branch: str | Self) -> list[str]:
+        """The branches that picking this one would close."""
+        member = self._other(branch)._branch_row()
+        if member.group is None:
+            raise Invalid(
+                f"Branch {member.name!r} is in no group, so it has no rivals.",
+                hint="Use `cowfs merge`, or fork with --group.",
+            )
+        if member.parent != self.branch:
+            raise Refused(
+                f"Branch {member.name!r} is a fork of {member.parent!r}, not of {self.branch!r}.",
+                hint=f"Pick it from {member.parent!r}, or use `cowfs merge`.",
+            )
+        with self._rows() as rows:
+            return [row.name for row in branches.rivals(rows, member)]
+
+    def revert(
+        self,
+        ref: Ref,
+        *paths: PathLike | Sequence[PathLike],
+        resolve: Resolution | None = None,
+        force: bool = False,
+        rule: str | None = None,
+        dry_run: bool = False,
+    ) -> Outcome:
+        """Take back what one checkpoint changed, or only some paths of it. Later work stays.
+
+        In a conflict, "ours" is the present and "theirs" is the state before that checkpoint.
+        """
+        names = self._relatives(paths)
+        with self._owner(), self._store.objects.writing():
+            step, state = self._resolve(ref), self._seal(everything=True)
+            after, before = self._tree(step), self._tree(self._parent_of(step))
+            policy = _policy(self.branch, f"before {step.id[:8]}", resolve)
+            merge = Merge(after, self._tree(state), before, policy, self._cache_matcher(), names)
+            if names and not merge.has_input:
+                raise NotFound(
+                    f"Checkpoint {step.id} did not change {' or '.join(map(quoted, names))}.",
+                    hint="`cowfs log PATH` shows the checkpoints that did.",
+                )
+            _require_settled(merge, policy, f"Cannot revert {step.name or step.id}")
+            title = step.name or step.message.partition("\n")[0][:200]
+            label = Label(
+                kind="revert",
+                message=f"revert {step.id[:8]} {title}".rstrip(),
+                meta={"reverts": step.id},
+            )
+            advance = Advance(merge.write(state.next_inode).root, state.root, label)
+            edit = guard.Edit("revert", force, rule, step.id)
+            return self._advance(advance, edit, dry_run, _conflict_paths(merge))
+
+    def _merge(
+        self,
+        other: Self,
+        edit: guard.Edit,
+        resolve: Resolution | None,
+        dry_run: bool,
+        ending: Sequence[Self] = (),
+    ) -> Outcome:
+        policy = _policy(self.branch, other.branch, resolve)
+        label = Label(kind=edit.action, message=f"{edit.action} {other.branch}")
+        with self._holding([self, other], ending), self._store.objects.writing():
+            ours, theirs = self._seal(everything=True), other._seal(everything=True)
+            base = self._merge_base([ours.head], [theirs.head])
+
+            def merged(source: State | Checkpoint) -> tuple[Advance, tuple[str, ...]]:
+                trees = base, self._tree(ours), self._tree(source)
+                merge = Merge(*trees, policy, self._cache_matcher())
+                _require_settled(merge, policy, f"Cannot {edit.action} {other.branch!r}")
+                root = merge.write(ours.next_inode).root
+                return Advance(root, ours.root, label), _conflict_paths(merge)
+
+            advance, conflicts = merged(theirs)
+            with self._rows() as rows:
+                tip = tables.get_checkpoint(rows, theirs.head)
+            unsaved = tip.root != theirs.root.hex()
+            if dry_run or unsaved:  # Only a merge that will happen may checkpoint the other branch.
+                rehearsal = self._advance(advance, edit, True, conflicts)
+                if dry_run:
+                    return rehearsal
+                tip = other._saved_for(edit.action)
+                if tip.root != theirs.root.hex():  # It is still being written.
+                    advance, conflicts = merged(tip)
+            with self._rows() as rows:
+                if tip not in merge_bases(rows, [ours.head], [tip.id]):
+                    advance = structs.replace(advance, other_parents=(tip.id,))
+            return self._advance(advance, edit, False, conflicts)
+
+    def _merge_base(self, ours: list[str], theirs: list[str]) -> SealedTree:
+        """After merges in both directions there are several. They are merged, as git does."""
+        with self._rows() as rows:
+            bases = merge_bases(rows, ours, theirs)
+        if not bases or any(base.dropped for base in bases):
+            raise NotFound(
+                "The branches have no checkpoint in common, or gc has dropped it.",
+                hint="Copy the paths that you want with `cowfs restore BRANCH PATH`.",
+            )
+        tree, taken = self._tree(bases[0]), [bases[0].id]
+        for base in bases[1:]:
+            older, policy = self._merge_base(taken, [base.id]), Policy(resolve="markers")
+            tree = Merge(older, tree, self._tree(base), policy, self._cache_matcher()).write(0)
+            taken.append(base.id)
+        return tree
+
+    def _parent_of(self, step: Checkpoint) -> Checkpoint:
+        if not step.parents:
+            raise Invalid(
+                f"Checkpoint {step.id} is the first, so there is no earlier state to go back to.",
+                hint="`cowfs log` lists the later ones.",
+            )
+        with self._rows() as rows:
+            parent = tables.get_checkpoint(rows, step.parents[0])
+        if parent.dropped:
+            raise NotFound(
+                f"gc has dropped the checkpoint before {step.id}, so its changes are not known.",
+                hint="Bring paths back from an older one with `cowfs restore`.",
+            )
+        return parent
+
+    def _cache_matcher(self) -> path_classes.Matcher:
+        return path_classes.matcher(settings.load(self.store, self.id, path_classes.Section).cache)
+
+
+def _policy(ours: str, theirs: str, resolve: Resolution | None) -> Policy:
+    if resolve not in (None, *get_args(Resolution)):
+        raise Invalid(f"{resolve!r} cannot settle a conflict.", "Use ours, theirs or markers.")
+    return Policy((ours, theirs), resolve)
+
+
+def _conflict_paths(merge: Merge) -> tuple[str, ...]:
+    return tuple(os.fsdecode(path) or "." for path in sorted(merge.conflicts))
+
+
+def _require_settled(merge: Merge, policy: Policy, cannot: str) -> None:
+    if policy.resolve or not merge.conflicts:
+        return
+    conflicts = sorted(merge.conflicts.items())
+    lines = [f"  {printable(path or b'.')}: {why}" for path, why in conflicts[:_LISTED_CONFLICTS]]
+    if len(conflicts) > len(lines):
+        lines.append(f"  and {len(conflicts) - len(lines):,} more")
+    raise Conflict(
+        "\n".join([f"{cannot}: the changes conflict. Nothing has changed.", *lines]),
+        hint=f"Add --ours to prefer {policy.names[0]}, --theirs to prefer {policy.names[1]}, "
+        "or --markers to edit the conflicts by hand.",
+        paths=_conflict_paths(merge),
+    )

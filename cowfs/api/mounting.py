@@ -16,7 +16,7 @@ from cowfs import rows as tables
 from cowfs.api import creation, places
 from cowfs.api.places import PathLike
 from cowfs.api.session import Session
-from cowfs.errors import Busy, DeadMount, Refused
+from cowfs.errors import Busy, DeadMount, NoSpace, Refused
 from cowfs.fuse import device
 from cowfs.history.branches import is_view
 from cowfs.mount import launch, processes, table
@@ -24,7 +24,7 @@ from cowfs.mount.folder import Folder
 from cowfs.mount.options import Options
 from cowfs.mount.owner import Remote, report
 from cowfs.mount.plain import Progress
-from cowfs.mount.service import Inspect, State, Stay, TakeCheckpoint, Unmount
+from cowfs.mount.service import Inspect, State, Stay, TakeCheckpoint, Unmount, Unmounted
 from cowfs.rows import MAIN, Checkpoint, Label
 from cowfs.text import quoted
 from cowfs.tree.branch import LiveBranch
@@ -77,7 +77,7 @@ class Mounting(Session):
         wanted = structs.replace(
             workspace._options(), allow_other=allow_other, foreground=foreground, announce=announce
         )
-        with _stepping_out(workspace.path):
+        with stepping_out(workspace.path):
             workspace._mount(wanted)
         return workspace
 
@@ -93,7 +93,12 @@ class Mounting(Session):
                 self._forget_view()
 
     def _detach(self) -> None:
-        with _stepping_out(self.path), self._access.mount_or_lock() as found:
+        while True:
+            with suppress(Unmounted):  # Another process was unmounting it too.
+                return self._try_detach()
+
+    def _try_detach(self) -> None:
+        with stepping_out(self.path), self._access.mount_or_lock() as found:
             if isinstance(found, Remote):
                 report(found.ask(Unmount(os.getpid()), list[str]))
                 return
@@ -110,8 +115,10 @@ class Mounting(Session):
                     finally:
                         report(folder.notices)
             else:
-                with self._access.local(self.progress, scan=True):
-                    pass  # Opening it finishes whatever a crash left half done.
+                # Opening it finishes whatever a crash left half done.
+                with self._access.local(self.progress, scan=True) as owner:
+                    if isinstance(owner.refusal, NoSpace):
+                        raise owner.refusal
 
     def _forget_view(self) -> None:
         """The caller holds the view's lock."""
@@ -137,6 +144,11 @@ class Mounting(Session):
 
     def _mount(self, options: Options) -> None:
         self._refuse_if_covered()
+        while True:
+            with suppress(Unmounted):  # The mount that was found has just ended.
+                return self._try_mount(options)
+
+    def _try_mount(self, options: Options) -> None:
         with self._access.mount_or_lock() as found:
             if isinstance(found, Remote):
                 if options.foreground:
@@ -230,7 +242,7 @@ class Mounting(Session):
 
 
 @contextmanager
-def _stepping_out(folder: Path) -> Iterator[None]:
+def stepping_out(folder: Path) -> Iterator[None]:
     """Leave `folder` during the block, then go to whatever is at the same path."""
     try:
         here = Path.cwd()

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Self
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from cowfs import rows as tables
 from cowfs.api.places import PathLike
@@ -15,6 +15,7 @@ from cowfs.effects import guard
 from cowfs.errors import Invalid, NotFound
 from cowfs.history.changes import Change, changes
 from cowfs.history.restore import restore
+from cowfs.history.soundness import require_readable
 from cowfs.history.switch import Advance, Return, Switch, Switched
 from cowfs.rows import Checkpoint, Label
 from cowfs.text import printable, quoted
@@ -45,12 +46,18 @@ class Outcome(Struct, frozen=True, kw_only=True, dict=True):
         """Worked out when first asked for."""
         return changes(*self.__dict__["trees"])
 
+    @cached_property
+    def state(self) -> bytes | None:
+        """The workflow-state file that the new head was taken with, if any."""
+        objects = self.__dict__["trees"][1].forest.objects
+        return objects.get(bytes.fromhex(self.head.state)) if self.head.state else None
+
     def between(self, old: SealedTree, new: SealedTree) -> Self:
         self.__dict__["trees"] = old, new
         return self
 
 
-class _DryRun(Exception):
+class DryRun(Exception):
     """Aborts the transaction."""
 
 
@@ -63,6 +70,9 @@ class Restoring(Session):
             target = self._resolve(ref)
             edit = guard.Edit("rollback", force, rule)
             if dry_run:
+                if not force:
+                    now = self._tree(self._seal(everything=True))
+                    require_readable(now, self._tree(target), target.id)
                 return self._rehearse(edit, self._tree(target), target)
             return self._switch(Switch(Return(target.id), edit))
 
@@ -70,10 +80,7 @@ class Restoring(Session):
         self, ref: Ref, *paths: PathLike | Sequence[PathLike], dry_run: bool = False
     ) -> Outcome:
         """Make only these paths as they were, with their mtime set to now."""
-        given = [
-            p for item in paths for p in ([item] if isinstance(item, str | os.PathLike) else item)
-        ]
-        names = [self._relative(path) for path in given]
+        names = self._relatives(paths)
         if not names:
             raise Invalid("No path to restore.", hint="Name one, or use `cowfs rollback`.")
         with self._owner(), self._store.objects.writing():
@@ -93,12 +100,20 @@ class Restoring(Session):
             advance = Advance(tree.root, now.root, label, overwrite=True)
             return self._advance(advance, guard.Edit("restore"), dry_run)
 
-    def _advance(self, advance: Advance, edit: guard.Edit, dry_run: bool) -> Outcome:
+    def _relatives(self, paths: Sequence[PathLike | Sequence[PathLike]]) -> list[bytes]:
+        lists = ([item] if isinstance(item, str | os.PathLike) else item for item in paths)
+        return [self._relative(path) for given in lists for path in given]
+
+    def _advance(
+        self, advance: Advance, edit: guard.Edit, dry_run: bool, conflicts: tuple[str, ...] = ()
+    ) -> Outcome:
         """Call inside `Objects.writing`, entered before `advance.based_on` was sealed."""
         self._store.objects.flush()  # The mount process reads the new tree through the index.
         if dry_run:
-            return self._rehearse(edit, SealedTree(self._store.forest, advance.root), None)
-        return self._switch(Switch(advance, edit))
+            outcome = self._rehearse(edit, SealedTree(self._store.forest, advance.root), None)
+        else:
+            outcome = self._switch(Switch(advance, edit))
+        return structs.replace(outcome, conflicts=conflicts).between(*outcome.__dict__["trees"])
 
     def _switch(self, request: Switch) -> Outcome:
         with self._owner() as owner:
@@ -115,8 +130,8 @@ class Restoring(Session):
 
     def _rehearse(self, edit: guard.Edit, tree: SealedTree, target: Checkpoint | None) -> Outcome:
         now = self._tree(self._seal(everything=True))
-        with suppress(_DryRun), self._store.catalogue.writing(self.id) as rows:
+        with suppress(DryRun), self._store.catalogue.writing(self.id) as rows:
             head = tables.get_checkpoint(rows, tables.get_branch(rows, self.branch).head)
             verdict = guard.admit(rows, self.branch, edit, head, target or head)
-            raise _DryRun
+            raise DryRun
         return Outcome(saved=None, head=target or head, effects=verdict.effects).between(now, tree)

@@ -121,8 +121,7 @@ class Session:
             return tables.get_branch(rows, self.branch)
 
     def _mount_state(self) -> State | None:
-        with self._access.mount_or_lock(wait=False) as found:
-            return found.ask(Inspect(), State) if isinstance(found, Remote) else None
+        return self._access.ask_mount(Inspect(), State)
 
     def _seal(self, *, everything: bool = False) -> State:
         """Afterwards the catalogue has all of this branch's checkpoints."""

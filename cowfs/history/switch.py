@@ -14,6 +14,7 @@ from cowfs.errors import Busy, Refused
 from cowfs.history.branches import close_branch, is_view, kept
 from cowfs.history.diff import real_deltas
 from cowfs.history.restore import carry
+from cowfs.history.soundness import require_readable
 from cowfs.rows import Checkpoint, Label
 from cowfs.tree.branch import LiveBranch
 from cowfs.tree.sealed import SealedTree
@@ -65,6 +66,8 @@ def switch(
         raise Refused("This is a read-only view of a checkpoint.", "`cowfs fork` makes a copy.")
     store, old = branch.store, branch.base
     new = _destination(branch, request.to)
+    if isinstance(request.to, Return) and not request.edit.force:
+        require_readable(old, new, request.to.checkpoint)
     transition = Transition(branch.files.nodes, old, new)
     if prepare:
         prepare(transition)

@@ -2,27 +2,65 @@ import click
 
 import cowfs
 from cowfs_cli import output
-from cowfs_cli.context import Context, command
+from cowfs_cli.context import Context, command, complete_ref
+from cowfs_cli.merge_options import complete_branch
 
 
-@command("cowfs mount project && cd project", "cowfs mount && cd .")
+@command(
+    "cowfs mount project && cd project",
+    "cowfs mount && cd .",
+    "cowfs -C project mount --branch experiment ../experiment",
+    "cowfs mount --at @{1h} /tmp/then",
+)
 @click.argument("folder", metavar="[DIR]", required=False, type=click.Path())
+@click.option(
+    "--branch",
+    metavar="B",
+    shell_complete=complete_branch,
+    help="Mount this fork at DIR, or where it last was.",
+)
+@click.option(
+    "--at", metavar="REF", shell_complete=complete_ref, help="Show a checkpoint at DIR, read-only."
+)
 @click.option("--foreground", is_flag=True, help="Serve from this process until it is stopped.")
 @click.option("--allow-other", is_flag=True, help="Let other users in, subject to permissions.")
-def mount(context: Context, folder: str | None, foreground: bool, allow_other: bool) -> None:
+@click.option("--at-login", is_flag=True, help="Also mount it at every login, through systemd.")
+def mount(
+    context: Context,
+    folder: str | None,
+    branch: str | None,
+    at: str | None,
+    foreground: bool,
+    allow_other: bool,
+    at_login: bool,
+) -> None:
     """Mount a folder over itself, importing it if it is new.
 
-    It also brings back a mount that died, with every write that had returned.
+    It also brings back a mount that died, with every write that had returned. With --branch or
+    --at, the workspace is the current one, and DIR is an empty folder outside it.
     """
-    workspace = cowfs.Workspace.mount(
-        context.path(folder or "."),
-        store=context.store,
-        allow_other=allow_other,
-        foreground=foreground,
-        announce=context.json,
-        progress=output.progress(),
-    )
-    context.result(
-        {"path": workspace.path, "store": workspace.store, "pid": workspace.pid},
-        lambda: output.say("Mounted ", (str(workspace.path), "bold")),
-    )
+    if at_login and (foreground or at is not None):
+        raise click.UsageError("--at-login goes with neither --foreground nor --at.")
+    path = None if folder is None else context.path(folder)
+    how = {"allow_other": allow_other, "foreground": foreground, "announce": context.json}
+    if at is not None:
+        if path is None:
+            raise click.UsageError("--at needs DIR, an empty folder outside the workspace.")
+        source = context.open(even_beneath=True)
+        workspace = source.on(branch or source.branch).mount_at(at, path, **how)
+    elif branch is not None:
+        workspace = context.open(even_beneath=True).mount_branch(branch, path, **how)
+    else:
+        workspace = cowfs.Workspace.mount(
+            path or context.path("."), store=context.store, progress=output.progress(), **how
+        )
+    unit = workspace.mount_at_login(allow_other=allow_other) if at_login else None
+
+    def show() -> None:
+        output.say("Mounted ", (str(workspace.path), "bold"), "" if at is None else ", read-only")
+        if unit:
+            undo = f"systemctl --user disable {unit.name}"
+            output.say(f"It will be mounted at every login; `{undo}` ends that.")
+
+    data = {"path": workspace.path, "store": workspace.store, "pid": workspace.pid}
+    context.result(data | {"branch": workspace.branch, "unit": unit}, show)

@@ -12,8 +12,9 @@ def unmount(context: Context, folder: str | None) -> None:
     The history stays in the store. A fork writes nothing out.
     """
     workspace = context.open(folder, even_beneath=True)
+    path = workspace.path
     workspace.unmount()
     context.result(
-        {"path": workspace.path, "mounted": False},
-        lambda: output.say("Unmounted ", (str(workspace.path), "bold")),
+        {"path": path, "mounted": False},
+        lambda: output.say("Unmounted ", (str(path), "bold")),
     )

@@ -1,0 +1,1 @@
+"""Three-way merge of sealed trees: by path, then by line."""

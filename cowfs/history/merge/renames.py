@@ -1,0 +1,97 @@
+"""Find where one side moved the files that the other side also touched.
+
+Content decides, as in git: editors replace inodes, and two branches reuse inode numbers.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import chain
+from stat import S_IFLNK, S_IFREG
+
+from cowfs.history.merge.versions import Entries, Side, Version, opposite
+
+_SIMILAR = 0.5
+_MAX_COMPARED_SIZE = 1 << 20
+_MAX_CANDIDATES = 1000
+"""Past this many new files, only those with the same name or inode are read."""
+_MAX_COMPARISONS = 100_000
+
+Files = dict[bytes, Version]
+
+
+def renames(entries: Entries, side: Side) -> dict[bytes, bytes]:
+    """New paths by old path."""
+    removed: Files = {}
+    added: Files = {}
+    for path, entry in entries.items():
+        old, new = entry.base, entry.side(side)
+        if old and not new and old.inode.kind in (S_IFREG, S_IFLNK):
+            removed[path] = old
+        elif new and not old and new.inode.kind in (S_IFREG, S_IFLNK):
+            added[path] = new
+    contested = {path for path in removed if entries[path].changed(opposite(side))}
+    if not contested or not added:
+        return {}
+    moves = dict(_unedited(removed, added))
+    moves |= _edited({path: removed[path] for path in sorted(contested - moves.keys())}, added)
+    return {old: new for old, new in moves.items() if old in contested}
+
+
+def _unedited(removed: Files, added: Files) -> Iterator[tuple[bytes, bytes]]:
+    """Takes what it pairs out of both. Among equal files, the best evidence goes first."""
+    for by_inode, by_name in (True, True), (True, False), (False, True), (False, False):
+        waiting: dict[object, list[bytes]] = defaultdict(list)
+        for path, version in reversed(added.items()):
+            waiting[_key(path, version, by_inode, by_name)].append(path)
+        for path, version in list(removed.items()):
+            twins = waiting.get(_key(path, version, by_inode, by_name))
+            if twins and (version.inode.size or by_inode):  # All empty files are alike.
+                del removed[path], added[twins[-1]]
+                yield path, twins.pop()
+
+
+def _key(path: bytes, version: Version, by_inode: bool, by_name: bool) -> object:
+    tree, inode, _ = version
+    chunks = tuple(tree.chunks(inode, 0, inode.size)) if inode.kind == S_IFREG else inode.target
+    return inode.size, chunks, by_inode and inode.ino, by_name and _name(path)
+
+
+def _edited(removed: Files, added: Files) -> dict[bytes, bytes]:
+    likely: dict[bytes | int, list[bytes]] = defaultdict(list)
+    for path, version in added.items():
+        likely[version.inode.ino].append(path)
+        likely[_name(path)].append(path)
+    everything = list(added) if len(added) <= _MAX_CANDIDATES else []
+    known: dict[bytes, Counter[int]] = {}
+    scores, budget = [], _MAX_COMPARISONS
+    for old, version in removed.items():
+        candidates = dict.fromkeys(chain(likely[version.inode.ino], likely[_name(old)], everything))
+        if (budget := budget - len(candidates)) < 0:
+            break
+        lines = _lines(version) if candidates else Counter()
+        for new in candidates if lines else ():
+            smaller, larger = sorted((version.inode.size, added[new].inode.size))
+            if smaller < larger * _SIMILAR:
+                continue
+            if new not in known:
+                known[new] = _lines(added[new])
+            if (score := (lines & known[new]).total() / larger) >= _SIMILAR:
+                scores.append((-score, _name(old) != _name(new), old, new))
+    moves: dict[bytes, bytes] = {}
+    for _, _, old, new in sorted(scores):
+        if old not in moves and added.pop(new, None):
+            moves[old] = new
+    return moves
+
+
+def _lines(version: Version) -> Counter[int]:
+    """How many bytes each distinct line takes up, by the line's hash."""
+    sizes: Counter[int] = Counter()
+    text = version.text() if version.inode.size <= _MAX_COMPARED_SIZE else None
+    for line in (text or b"").splitlines(keepends=True):
+        sizes[hash(line)] += len(line)
+    return sizes
+
+
+def _name(path: bytes) -> bytes:
+    return path.rpartition(b"/")[2]
