@@ -29,8 +29,12 @@ class OpenFile(NamedTuple):
 
 def descriptors() -> Iterator[Descriptor]:
     """Each open descriptor of each process."""
+    # Since Linux 6.2 the size counts descriptors, which rules out kernel threads in one call.
+    counted = os.stat("/proc/self/fd").st_size
     for pid in _pids():
         try:
+            if counted and not os.stat(f"/proc/{pid}/fd").st_size:
+                continue
             folder = os.open(f"/proc/{pid}/fd", os.O_RDONLY | os.O_DIRECTORY)
         except OSError:
             continue
