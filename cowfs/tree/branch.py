@@ -115,6 +115,7 @@ class LiveBranch:
                 self._interrupted = False
             with self.lock:
                 spent = self.log.take_sealed(self.sealed)
+                self.files.admitted = 0  # The room has changed.
             for segment in spent:
                 disk.remove(segment.path)
 

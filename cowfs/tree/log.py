@@ -108,7 +108,7 @@ def _read_segment(segment: Segment, offset: int) -> Iterator[Entry]:
             return
         try:
             record = records.decoder.decode(frame[_HEADER.size :])
-        except (msgspec.DecodeError, UnicodeDecodeError):
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             return
         offset += size
         payload = Payload(segment, offset, payload_size, payload_checksum) if payload_size else None

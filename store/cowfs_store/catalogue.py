@@ -91,8 +91,10 @@ class Rows:
 
 
 class Catalogue:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, store: object = None) -> None:
         self.database = Database(path)
+        # LMDB refuses a second handle, so the store must stay findable while any part of it lives.
+        self._store = store
 
     @contextmanager
     def reading(self, scope: str = "") -> Iterator[Rows]:

@@ -11,7 +11,7 @@ from xxhash import xxh3_64_digest
 from cowfs_store.errors import Damaged, Error, NoSpace, StorageFailed
 from cowfs_store.reserve import Reserve
 
-_MAP_SIZE = 1 << 38  # Address space only: the file grows with its content.
+_MAP_SIZE = 1 << 36  # Address space only: the file grows with its content.
 _CHECKSUM = 8
 _NEARLY_FULL = 1 << 20
 

@@ -1,12 +1,13 @@
 """One folder that holds the objects and the catalogue of any number of workspaces."""
 
 import fcntl
+import gc
 import os
 import re
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from cowfs_store import disk
@@ -25,6 +26,7 @@ _MADE_BEFORE_THE_FORMAT_FILE = re.compile(
 # LMDB allows one handle to a file in a process, and none across a fork.
 _open_stores: "weakref.WeakValueDictionary[Path, Store]" = weakref.WeakValueDictionary()
 _opening = threading.Lock()
+_MANY_STORES = 64
 
 
 class Store:
@@ -34,7 +36,7 @@ class Store:
         self.reserve = Reserve(path)
         self.objects = Objects(path)
         self.forest = Forest(self.objects)
-        self.catalogue = Catalogue(path / "catalogue.mdb")
+        self.catalogue = Catalogue(path / "catalogue.mdb", self)
         self.elsewhere = self.objects.elsewhere = Elsewhere(self.objects, self.catalogue)
         self._identity = _identity(path)
 
@@ -51,6 +53,8 @@ class Store:
                 if cls.exists(path) and store._identity == _identity(path):
                     return store
                 store.close()
+            if len(_open_stores) >= _MANY_STORES:
+                gc.collect()  # Unused handles are cycles, and each holds descriptors.
             if not cls.exists(path):
                 _create(path)
             _check_format(path)
@@ -96,15 +100,15 @@ def _create(path: Path) -> None:
         if not os.listdir(path / "packs"):
             for unfinished in path.glob("*.mdb"):  # LMDB does not create its file atomically.
                 disk.remove(unfinished)
-        store = Store(path)
-        for database in store.objects.index.database, store.catalogue.database:
-            database.environment.sync(True)
-        store.close()
+        with closing(Store(path)):
+            for database in path.glob("*.mdb"):
+                disk.sync_file(database)
         for readers in path.glob("*.mdb-lock"):
             # LMDB maps it, and touching a hole on a full disk would be a SIGBUS.
             allocate(readers, readers.stat().st_size)
         disk.sync_folder(path)
-        disk.sync_folder(path.parent)
+        with suppress(PermissionError):  # Then cowfs did not make this folder.
+            disk.sync_folder(path.parent)
         disk.replace(path / "format", f"cowfs store {FORMAT}\n".encode())
     finally:
         os.close(folder)
