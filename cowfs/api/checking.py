@@ -1,9 +1,23 @@
-"""Checking."""
+"""fsck."""
 
+from cowfs.api.places import PathLike
+from cowfs.api.retention import existing_store
 from cowfs.api.session import Session
+from cowfs.fsck import repair as checker
+from cowfs.fsck.findings import Checked, Problem
+from cowfs.mount.plain import Progress
 
-__all__: list[str] = []
+__all__ = ["Checked", "Problem", "fsck"]
 
 
 class Checking(Session):
-    pass
+    def fsck(self, *, repair: bool = False) -> Checked:
+        """Read and check the whole store, since its workspaces share their data."""
+        return checker.fsck(self._store, repair=repair, progress=self.progress)
+
+
+def fsck(
+    store: PathLike | None = None, *, repair: bool = False, progress: Progress | None = None
+) -> Checked:
+    """As `Workspace.fsck`, with no need for a workspace."""
+    return checker.fsck(existing_store(store), repair=repair, progress=progress)

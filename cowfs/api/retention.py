@@ -16,12 +16,14 @@ from cowfs.retention import gc as collector
 from cowfs.retention import owners
 from cowfs.retention.gc import Collected
 from cowfs.retention.policy import Policy
+from cowfs.retention.purge import Purge, Purged
+from cowfs.retention.remnants import Remnant
 from cowfs.rows import Checkpoint
 from cowfs.text import quoted
 from cowfs.times import parse_span
 from cowfs_store.store import Store
 
-__all__ = ["Collected", "gc"]
+__all__ = ["Collected", "Purged", "Remnant", "gc"]
 
 
 class Retention(Session):
@@ -59,6 +61,29 @@ class Retention(Session):
         return collector.run(
             self._store, {self.id: choice}, dry_run=dry_run, progress=self.progress
         )
+
+    def purge(
+        self,
+        path: PathLike,
+        *,
+        content: bool = False,
+        replicas: bool = False,
+        dry_run: bool = False,
+    ) -> Purged:
+        """Erase a file or folder from all of this workspace's history. It cannot be undone.
+
+        `content` also erases its copies under other names. `Purged.remaining` lists whatever
+        still holds the data, such as the live file, which purge never touches.
+        """
+        if not (name := self._relative(path)):
+            raise Invalid(
+                "Cannot purge the workspace's top folder.",
+                hint="Name a path in it, or use `cowfs workspace delete`.",
+            )
+        with self.on(tables.MAIN)._owner():
+            pass  # An unmounted folder is scanned, so that a deleted file counts as deleted.
+        purge = Purge(self._store, self.id, name, copies=content, progress=self.progress)
+        return purge.run(replicas=replicas, dry_run=dry_run)
 
     def _set_pinned(self, ref: Ref, pinned: bool) -> Checkpoint:
         found = self._resolve(ref)

@@ -14,7 +14,6 @@ from cowfs.errors import Busy, Damaged
 from cowfs.mount import channel
 from cowfs.mount.plain import Meter, Progress
 from cowfs.mount.service import SOCKET
-from cowfs.replica.keep import is_lazy
 from cowfs.retention import roots
 from cowfs.retention.roots import Root
 from cowfs.tree.extents import LOST
@@ -22,6 +21,7 @@ from cowfs.tree.reach import reach
 from cowfs_store import disk, packs
 from cowfs_store.chunks import DIGEST_SIZE, Digest
 from cowfs_store.reindex import reindex
+from cowfs_store.replica.lazy import ORIGIN
 from cowfs_store.store import Store
 from cowfs_store.sweep import Marks, compact
 
@@ -36,13 +36,14 @@ class _Marker:
         self.unindexed = False
         """Whether a chunk in use is absent from the index. A pack may hold it all the same."""
         self._nodes: set[Digest] = set()
-        self._lazy = is_lazy(store)
+        with store.catalogue.reading() as rows:
+            self._lazy = {workspace for workspace, _ in rows.items(ORIGIN)}
         self._meter = Meter("Finding what is in use", progress)
 
     def mark(self, found: Iterable[Root]) -> None:
         for root in found:
             try:
-                self._tree(root.digest) if root.is_tree else self._object(root.digest)
+                self._tree(root) if root.is_tree else self._object(root.digest)
             except Damaged as error:
                 raise Damaged(
                     f"Nothing was swept, since damage hides what {root.role} {root.name} needs. "
@@ -55,10 +56,12 @@ class _Marker:
             self.mark(Root(root, True, "", "a", "mount") for root in holdings.roots)
             self.mark(Root(chunk, False, "", "an open", "file") for chunk in holdings.chunks)
 
-    def _tree(self, root: Digest) -> None:
+    def _tree(self, root: Root) -> None:
         has = self.store.objects.has
-        on_replica = (lambda digest: not has(digest)) if self._lazy else None
-        for digest, _ in reach(self.store.forest, root, self._nodes, on_replica):
+        # A mount does not say whose tree it holds.
+        lazy = root.workspace in self._lazy if root.workspace else bool(self._lazy)
+        on_replica = (lambda digest: not has(digest)) if lazy else None
+        for digest, _ in reach(self.store.forest, root.digest, self._nodes, on_replica):
             self._object(digest)
 
     def _object(self, digest: Digest) -> None:

@@ -8,6 +8,7 @@ from cowfs.tree.extents import LOST
 from cowfs.tree.sealed import chunk_in
 from cowfs_store.btree import Forest, Node, decode_node
 from cowfs_store.chunks import Digest
+from cowfs_store.objects import Missing
 
 T = TypeVar("T")
 
@@ -50,7 +51,11 @@ class Search(Generic[T]):
         forest: Forest,
         inspect: Callable[[bytes, bytes], T | None],
         unreadable: Callable[[Digest], T | None] | None = None,
+        *,
+        local: bool = False,
     ) -> None:
+        """With `local`, a node that only a replica has is not fetched, and is `unreadable`."""
+        self._local = local
         self._forest, self._inspect, self._unreadable = forest, inspect, unreadable
         self._barren: set[Digest] = set()
         self._leaves: dict[Digest, list[T]] = {}
@@ -61,6 +66,8 @@ class Search(Generic[T]):
         found = self._leaves.get(root)
         if found is None:
             try:
+                if self._local and not self._forest.objects.has(root):
+                    raise Missing(root)
                 node = _stored_node(self._forest, root)
                 items = () if node.level else zip(node.keys, node.values, strict=True)
                 found = [hit for item in items if (hit := self._inspect(*item)) is not None]

@@ -141,7 +141,7 @@ class Objects:
                 self.flush()
             finally:
                 if batch.pack is not None:  # After a failed write or sync it is never used again.
-                    batch.pack.close()
+                    batch.pack.abandon()
                 batch.open, batch.pack, batch.pending = False, None, {}
                 batch.proven = set()
                 os.close(lock)

@@ -151,6 +151,7 @@ class PackWriter:
         self._fd: int | None = disk.create(self.path)
         self._buffer = bytearray(MAGIC)
         self._named = False
+        self._kept = 0
 
     def append(self, entry: bytes) -> Location:
         location = Location(self.pack, self.size, len(entry))
@@ -174,6 +175,16 @@ class PackWriter:
         if not self._named:
             disk.sync_folder(self.path.parent)
             self._named = True
+        self._kept = self.size
+
+    def abandon(self) -> None:
+        """Give back all that follows the last sync, or one failed write would fill the disk."""
+        with suppress(OSError):
+            if not self._kept:
+                disk.remove(self.path)
+            elif self._fd is not None:
+                disk.truncate(self._fd, self._kept)
+        self.close()
 
     def close(self) -> None:
         """Let go of the descriptor; a later append opens the pack again."""

@@ -78,6 +78,10 @@ def compact(
             if not mover.evacuate(pack, entries)
         ]
         mover.commit()
+    except BaseException:
+        if mover.writer:
+            mover.writer.abandon()
+        raise
     finally:
         mover.close()
     disk.sync_folder(objects.folder)

@@ -37,6 +37,8 @@ class _Watch:
     def __init__(self, mount: "Mount") -> None:
         self.mount, self.store = mount, mount.branch.store
         self.pause = _LOOK_SECONDS
+        self._tried_at = 0
+        """The store's size when the quota last started a gc."""
 
     def keep_looking(self) -> None:
         """A mount that nobody writes to makes no garbage, so it costs one comparison a look."""
@@ -54,13 +56,23 @@ class _Watch:
             interval = parse_span(section.interval).total_seconds()
             limited = retention.parse_size(section.quota)
             self.pause = _LOOK_SECONDS_WITH_QUOTA if limited else _LOOK_SECONDS
-            if interval and (self._is_due(interval) or quota.is_nearly_full(self.store, workspace)):
+            if interval and (self._is_due(interval) or self._is_filling(limited)):
                 with suppress(OSError):
                     (self.store.path / STAMP).touch(0o600)
                 if process := self.mount.companion.spawn(_collect):
                     process[1].send((bytes(self.store.path), workspace))
         except (Error, OSError, Gone) as error:
             logger.error("gc could not be started: %s", error)
+
+    def _is_filling(self, limit: int) -> bool:
+        """If gc could not get below the mark, it is not tried again until the store has grown."""
+        if not quota.is_nearly_full(self.store, self.mount.branch.workspace):
+            self._tried_at = 0
+            return False
+        size = quota.store_size(self.store.path)
+        grown = abs(size - self._tried_at) >= limit // 100
+        self._tried_at = size if grown else self._tried_at
+        return grown
 
     def _is_due(self, interval: float) -> bool:
         stamp = self.store.path / STAMP

@@ -1,0 +1,48 @@
+import sys
+
+import click
+
+import cowfs
+from cowfs_cli import output
+from cowfs_cli.context import Context, command
+
+_LISTED = 8
+
+
+@command("cowfs fsck", "cowfs fsck --repair")
+@click.option("--repair", is_flag=True, help="Rebuild the index, and heal what has another copy.")
+def fsck(context: Context, repair: bool) -> None:
+    """Read and check everything in the store. The exit code is 1 if anything is damaged."""
+    try:
+        workspace = context.open()
+    except (cowfs.NotAWorkspace, cowfs.Damaged):
+        done = cowfs.fsck(context.store, repair=repair, progress=output.progress())
+    else:
+        done = workspace.fsck(repair=repair)
+    context.result(done, lambda: _show(done, repair))
+    if not done.ok:
+        sys.exit(1)
+
+
+def _show(done: "cowfs.Checked", repaired: bool) -> None:
+    for repair in done.repairs:
+        output.say(("repair: ", "green"), repair)
+    for problem in done.problems:
+        output.say(("damage: ", "red"), problem.message)
+        if problem.workspace:
+            output.say(f"  workspace: {problem.workspace}")
+        if problem.branches:
+            output.say(f"  branches: {', '.join(problem.branches)}")
+        if ids := problem.checkpoints:
+            more = f" and {len(ids) - _LISTED} more (see --json)" if len(ids) > _LISTED else ""
+            output.say(f"  checkpoints: {', '.join(ids[:_LISTED])}{more}")
+    if done.ok:
+        objects = f"{output.counted(done.objects, 'object')} ({output.size(done.bytes)})"
+        output.say(f"No damage in {objects} and {output.counted(done.checkpoints, 'checkpoint')}.")
+    elif not repaired:
+        output.say("Run `cowfs fsck --repair`.")
+    elif any(problem.kind in ("file", "tree") for problem in done.problems):
+        output.say(
+            "Writing a damaged file's content again heals it in every checkpoint. "
+            "To give it up, use `cowfs purge PATH` or `cowfs gc --drop REF`."
+        )

@@ -1,0 +1,42 @@
+import sys
+
+import click
+
+import cowfs
+from cowfs_cli import output
+from cowfs_cli.context import Context, command, dry_run_option
+
+
+@command(
+    "rm .env && cowfs purge .env",
+    "cowfs purge token.txt --content --replicas    also its copies, also on replicas",
+)
+@click.argument("path", type=click.Path())
+@click.option("--content", is_flag=True, help="Also erase copies of it under other names.")
+@click.option("--replicas", is_flag=True, help="Also erase it from the replicas.")
+@dry_run_option
+def purge(context: Context, path: str, content: bool, replicas: bool, dry_run: bool) -> None:
+    """Erase a leaked secret or a huge file from all history. This cannot be undone.
+
+    Live files are never touched, so delete the file first. If anything still holds the data,
+    it is listed and the exit code is 1.
+    """
+    done = context.open().purge(
+        context.path(path), content=content, replicas=replicas, dry_run=dry_run
+    )
+    context.result(output.plain_data(done) | {"complete": done.complete}, lambda: _show(done))
+    if not done.complete:
+        sys.exit(1)
+
+
+def _show(done: "cowfs.Purged") -> None:
+    where = output.counted(len(done.checkpoints), "checkpoint")
+    if done.records:
+        where += f" and {output.counted(done.records, 'stored record')}"
+    freed = "" if done.dry_run else f" Freed {output.size(done.freed_bytes)}."
+    verb = "Would erase" if done.dry_run else "Erased"
+    output.say(f"{verb} {', '.join(done.paths)} from {where}.{freed}")
+    if done.remaining:
+        output.say(("It would remain in:" if done.dry_run else "Not erased:", "red"))
+    for remnant in done.remaining:
+        output.say(f"  {remnant.what}. ", (remnant.advice, "cyan"))

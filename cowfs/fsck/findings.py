@@ -1,0 +1,26 @@
+"""What a check reports."""
+
+from msgspec import Struct
+
+
+class Problem(Struct, frozen=True, kw_only=True):
+    kind: str
+    """file, tree, blob, object, pack, index, catalogue, log or journal."""
+    message: str
+    workspace: str = ""
+    """Its folder."""
+    path: str = ""
+    checkpoints: tuple[str, ...] = ()
+    """The ids of those that the damage affects."""
+    branches: tuple[str, ...] = ()
+    """Those whose present files it affects."""
+
+
+class Checked(Struct, frozen=True, kw_only=True):
+    ok: bool
+    problems: tuple[Problem, ...]
+    """After a repair, only those that remain."""
+    repairs: tuple[str, ...] = ()
+    objects: int
+    bytes: int
+    checkpoints: int

@@ -1,0 +1,112 @@
+"""Checking a branch's log, and getting a branch with a damaged one to open again."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from cowfs import rows as tables
+from cowfs.errors import Damaged, NotFound
+from cowfs.fsck.findings import Problem
+from cowfs.mount.owner import Access
+from cowfs.mount.service import Seal, State
+from cowfs.retention import owners
+from cowfs.rows import BranchRow, WorkspaceRow
+from cowfs.text import printable, quoted
+from cowfs.tree import log
+from cowfs.tree.layer import Layer
+from cowfs.tree.records import Mark, Scratch, Write
+from cowfs.tree.sealed import SealedTree
+from cowfs_store.store import Store
+
+
+def check(store: Store, workspace: WorkspaceRow, branch: BranchRow) -> Iterator[Problem]:
+    folder = tables.branch_folder(store, branch)
+    # In this order, a mount that seals meanwhile cannot make a sound log look short.
+    durable = log.synced_position(folder)
+    while True:
+        with suppress(FileNotFoundError):
+            segments = log.open_segments(folder)
+            break
+    try:
+        with store.catalogue.reading(workspace.id) as rows:
+            now = tables.get_branch(rows, branch.name)
+    except NotFound:
+        return
+    if now.id != branch.id:
+        return
+    end, rotten = now.sealed, set()
+    for record, payload, end in log.read_entries(segments, now.sealed):
+        if isinstance(record, Write) and payload and end <= durable:
+            try:
+                payload.read()
+            except (Damaged, OSError):
+                rotten.add(record.ino)
+    for path in _paths(store, now, segments, rotten) if rotten else ():
+        yield Problem(
+            kind="file",
+            message=f"Data recently written to {quoted(path)} is damaged in the log.",
+            workspace=str(workspace.folder),
+            path=printable(path),
+            branches=(branch.name,),
+        )
+    if end < durable:
+        yield Problem(
+            kind="log",
+            message=f"The log of branch {branch.name!r} is damaged, {durable - end:,} bytes from "
+            "its end. If the branch is mounted, copy out its latest files and unmount it first.",
+            workspace=str(workspace.folder),
+            branches=(branch.name,),
+        )
+
+
+def _paths(
+    store: Store, branch: BranchRow, segments: list[log.Segment], inodes: set[int]
+) -> list[bytes]:
+    """Each inode's last name in the log."""
+    layer = Layer(SealedTree(store.forest, branch.root), branch.next_inode)
+    names = {ino: b"inode %d" % ino for ino in inodes}
+    with suppress(Damaged):
+        for record, payload, _ in log.read_entries(segments, branch.sealed):
+            if not isinstance(record, Mark | Scratch):
+                layer.apply(record, payload)
+        for ino in inodes:
+            parts, inode = [], layer.find(ino)
+            while inode and inode.links:
+                parts.append(inode.links[0][1])
+                inode = layer.find(inode.links[0][0])
+            names[ino] = b"/".join(reversed(parts)) or names[ino]
+    return sorted(names.values())
+
+
+def salvage(store: Store, workspace: str) -> Iterator[str]:
+    """Cut each unmounted branch's log where it is damaged. Yields what was done."""
+    branches = owners.branches(store, workspace)
+    done = [text for access in branches for text in _salvage(store, access)]
+    yield from done
+    if not done:
+        return
+    with store.catalogue.reading(workspace) as rows:
+        names = [
+            item for item in rows.items(tables.NAME) if not rows.get(tables.CHECKPOINT, item[1])
+        ]
+    if owners.empty_logs(store, workspace, wait=True):  # A name may be waiting in a log.
+        return
+    with store.catalogue.writing(workspace) as rows:
+        lost = [name for name, checkpoint in names if not rows.get(tables.CHECKPOINT, checkpoint)]
+        for name in lost:
+            rows.delete(tables.NAME, name)
+    yield from (f"Checkpoint {name!r} came after the damage, and is lost." for name in lost)
+
+
+def _salvage(store: Store, access: Access) -> Iterator[str]:
+    with access.mount_or_lock() as found:
+        if type(found) is not int:
+            return
+        with store.catalogue.reading(access.workspace) as rows:
+            sealed = tables.get_branch(rows, access.name).sealed
+        if set_aside := log.salvage(access.home, sealed):
+            with access.local(None, scan=False) as owner:
+                owner.ask(Seal(compact=True), State)
+            yield (
+                f"Branch {access.name!r} is back to its last change before the damage in its log. "
+                f"Later changes are lost; their bytes are in {', '.join(map(quoted, set_aside))}."
+            )

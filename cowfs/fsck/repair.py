@@ -1,0 +1,109 @@
+"""Check, heal what can be healed, and check again."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from stat import S_ISREG
+
+from cowfs import replica
+from cowfs import rows as tables
+from cowfs.errors import Error
+from cowfs.fsck import logs
+from cowfs.fsck.check import Check
+from cowfs.fsck.findings import Checked
+from cowfs.mount.plain import Progress
+from cowfs.retention import owners
+from cowfs.tree.extents import LOST
+from cowfs_store import disk, packs
+from cowfs_store.chunks import Digest, address
+from cowfs_store.reindex import reindex
+from cowfs_store.replica.lazy import ORIGIN
+from cowfs_store.store import Store
+
+
+def fsck(store: Store, *, repair: bool, progress: Progress | None) -> Checked:
+    with owners.maintaining(store):
+        check, repairs = Check(store, progress).run(), list[str]()
+        tried: set[Digest] = set()
+        if repair and check.index_is_broken:
+            with store.objects.writing(exclusive=True):
+                store.objects.index.start_afresh()
+                repairs.append(f"Rebuilt the index: {reindex(store.objects):,} objects.")
+            check = Check(store, progress).run()
+        # A healed node can reveal more damage below it.
+        while repair and (wanted := check.rotten.union(*check.needed.values()) - tried):
+            tried |= wanted
+            repairs += _heal(check)
+            check = Check(store, progress).run()
+        if repair and (mended := [*_mend_packs(check), *_mend_logs(check)]):
+            repairs += mended
+            check = Check(store, progress).run()
+    return Checked(
+        ok=not check.problems,
+        problems=tuple(check.problems),
+        repairs=tuple(repairs),
+        objects=check.objects,
+        bytes=check.bytes,
+        checkpoints=check.checkpoints,
+    )
+
+
+def _heal(check: Check) -> Iterator[str]:
+    store, objects = check.store, check.store.objects
+    with store.catalogue.reading() as rows:
+        # In a lazy clone, an object that the index lacked would pass for one not yet fetched.
+        doomed = check.rotten.difference(*(check.needed[one] for one, _ in rows.items(ORIGIN)))
+    with objects.writing(exclusive=True):
+        # Their bytes stay in the packs, so a read that failed only once loses nothing.
+        objects.index.remove(digest for digest in doomed if not objects.is_intact(digest))
+        found = reindex(objects)
+    if found:
+        yield f"Objects found again in the packs: {found:,}."
+    if unused := check.rotten.difference(*check.needed.values()):
+        yield f"Damaged objects taken out of the index: {len(unused):,}."
+    if taken := _heal_from_plain_files(check):
+        yield f"Objects healed from the workspace's plain files: {taken:,}."
+    for workspace, needed in check.needed.items():
+        if missing := {digest for digest in needed - {LOST} if not objects.is_intact(digest)}:
+            try:
+                if healed := replica.heal(store, workspace, missing):
+                    yield f"Objects healed from a replica: {len(healed):,}."
+            except Error as error:
+                yield f"A replica could not help: {error}"
+
+
+def _heal_from_plain_files(check: Check) -> int:
+    """An unmounted workspace has a second copy of its files. Only a matching address counts."""
+    objects, healed = check.store.objects, set()
+    with check.store.catalogue.reading() as rows:
+        tops = {row.id: row.path for row in rows.values(tables.WORKSPACE) if row.phase == "plain"}
+    with objects.writing():
+        for (workspace, name), gaps in check.gaps.items():
+            for gap in gaps if workspace in tops else ():
+                data = _read(tops[workspace] + b"/" + name, gap.offset, gap.size)
+                if address(data) == gap.digest and not objects.is_intact(gap.digest):
+                    objects.put(data)
+                    healed.add(gap.digest)
+    return len(healed)
+
+
+def _read(path: bytes, offset: int, size: int) -> bytes:
+    with suppress(OSError):
+        if S_ISREG(os.lstat(path).st_mode):
+            with open(path, "rb") as file:
+                return os.pread(file.fileno(), size, offset)
+    return b""
+
+
+def _mend_packs(check: Check) -> Iterator[str]:
+    for pack in check.bad_packs:
+        with packs.pack_path(check.store.objects.folder, pack).open("r+b") as file:
+            disk.write(file.fileno(), (packs.MAGIC,), len(packs.MAGIC), 0)
+            disk.sync(file.fileno())
+        yield f"Rewrote the first bytes of pack {pack:016x}."
+
+
+def _mend_logs(check: Check) -> Iterator[str]:
+    if any(problem.kind == "log" for problem in check.problems):
+        for workspace in owners.workspace_ids(check.store):
+            yield from logs.salvage(check.store, workspace)
