@@ -23,12 +23,12 @@ class Graph:
             cells[at], lanes[at] = _UP, None
         ends = {column, *joined}
         for index, parent in enumerate(parents):
-            at = lanes.index(parent) if parent in lanes else None
+            awaited = lanes.index(parent) if parent in lanes else None
             # Lines lean left, so that a line which forks off it does not displace the trunk.
-            if not index and (at is None or at > column):
+            if not index and (awaited is None or awaited > column):
                 at = column
-            elif at is None:
-                at = self._free_lane(ends)
+            else:
+                at = self._free_lane(ends) if awaited is None else awaited
             lanes[at], cells[at] = parent, cells.get(at, 0) | _DOWN
             ends.add(at)
         first, last = min(ends), max(ends)

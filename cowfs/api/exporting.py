@@ -24,6 +24,7 @@ from cowfs.archive.selection import Entry, Selection, refuse_reserved
 from cowfs.archive.tar_writer import TarWriter
 from cowfs.errors import Invalid, NoSpace, NotFound, Refused, StorageFailed
 from cowfs.history import branches, refs
+from cowfs.history.diff import real_deltas
 from cowfs.mount.plain import Meter
 from cowfs.retention import quota_room
 from cowfs.rows import Checkpoint, Label
@@ -52,6 +53,8 @@ class Exported(Struct, frozen=True, kw_only=True):
     format: Format
     checkpoint: str
     base: str | None
+    behind: bool
+    """It was asked for as `@` or by this branch's name, and the files have changed since."""
     entries: int
     size: int
     """Of the files, before compression."""
@@ -99,6 +102,7 @@ class Exporting(Session):
         with self._owner():
             checkpoint = self._resolve(ref)
             below = None if base is None else self._resolve(base)
+            behind = ref in ("@", self.branch) and self._differs_from(checkpoint)
         tally, incomplete = _Tally(Meter("Exporting", self.progress)), []
         with (
             self._store.objects.writing(),  # gc waits.
@@ -133,6 +137,7 @@ class Exporting(Session):
             format=format,
             checkpoint=checkpoint.id,
             base=below.id if below else None,
+            behind=behind,
             entries=tally.entries,
             size=tally.size,
             secrets=_listed(selection.secrets if secrets else ()),
@@ -194,6 +199,13 @@ class Exporting(Session):
             entries=builder.entries,
             size=builder.size,
         )
+
+    def _differs_from(self, checkpoint: Checkpoint) -> bool:
+        try:
+            now = self._tree(self._seal(everything=True))
+        except StorageFailed:  # A full store must not stop files from being rescued.
+            return True
+        return any(real_deltas(self._tree(checkpoint), now))
 
     def _kept(self, checkpoint: Checkpoint) -> Checkpoint:
         """Its row as it is now that gc is held off."""

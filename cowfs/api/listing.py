@@ -1,5 +1,6 @@
 """Listing and searching checkpoints."""
 
+import logging
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 from itertools import islice, takewhile
@@ -9,7 +10,7 @@ from msgspec import Struct
 from cowfs import rows as tables
 from cowfs.api.places import PathLike
 from cowfs.api.reading import Reading
-from cowfs.errors import Invalid
+from cowfs.errors import Damaged, Invalid, StorageFailed
 from cowfs.history import branches, refs
 from cowfs.history.changes import Change, describe
 from cowfs.history.search import PathSearch
@@ -21,6 +22,7 @@ from cowfs.tree.editor import empty_tree
 
 __all__ = ["History", "LogEntry"]
 
+logger = logging.getLogger("cowfs")
 Moment = str | datetime | timedelta
 _PAGE = 500
 _MATCHES = 1000
@@ -84,14 +86,18 @@ class Listing(Reading):
         search = None
         if path is not None or deleted:
             search = PathSearch(self._relative(path or "."), deleted=deleted)
-        with self._owner():
-            head = self._seal().head
-            self._seal_others()
+        try:
+            with self._owner():
+                self._seal()
+                self._seal_others()
+        except (StorageFailed, Damaged) as error:
+            logger.warning("%s The newest checkpoints may not be listed yet.", error)
         tips: dict[str, list[str]] = {}
         with self._rows() as rows:
             for row in rows.values(tables.BRANCH):
                 if not branches.is_view(row.name):
                     tips.setdefault(row.head, []).append(row.name)
+            head = tables.get_branch(rows, self.branch).head
             start = None if branch is None else tables.get_branch(rows, branch).head
             ended = rows.get(branches.ENDED, branch) if branch else None
         timeline = _Timeline(self)

@@ -1,8 +1,11 @@
 """Verified chunks in bulk, for a reader that holds off gc."""
 
 import os
+import struct
+from contextlib import ExitStack
 from typing import Self
 
+import lmdb
 import zstandard
 from blake3 import blake3
 
@@ -13,35 +16,49 @@ from cowfs_store.chunks import Digest
 from cowfs_store.objects import Objects
 
 _OPEN_PACKS = 64
+_LOOKUPS = 1000
+_LOCATION = struct.Struct("<QII")
 
 
 class Content:
     """Keeps packs open, and trusts only the address. Anything odd goes the ordinary way."""
 
     def __init__(self, objects: Objects) -> None:
-        self._objects, self._find = objects, objects.index.find
+        self._objects = objects
         self._decompress = zstandard.ZstdDecompressor().decompress
         self._packs: dict[int, int] = {}
+        self._reading = ExitStack()
+        self._lookups_left = 0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._reading.close()
+        self._close_packs()
+
+    def _close_packs(self) -> None:
         while self._packs:
             os.close(self._packs.popitem()[1])
 
     def get(self, digest: Digest, size: int, path: bytes) -> bytes:
         try:
-            if location := self._find(digest):
-                pack, offset, stored = location
+            if not self._lookups_left:
+                self._renew()
+            self._lookups_left -= 1
+            if row := self._index.get(digest):
+                pack, offset, stored = _LOCATION.unpack_from(row)
+                stored = min(stored, size + packs.HEADER_SIZE)
                 fd = self._packs.get(pack) or self._open(pack)
                 data = os.pread(fd, stored - packs.HEADER_SIZE, offset + packs.HEADER_SIZE)
                 if len(data) != size and zstandard.frame_content_size(data) == size:
                     data = self._decompress(data)
                 if len(data) == size and blake3(data).digest() == digest:
                     return data
-        except (OSError, Damaged, zstandard.ZstdError):
+        except (OSError, Damaged, struct.error, lmdb.Error, zstandard.ZstdError):
             pass
+        self._reading.close()
+        self._lookups_left = 0
         try:
             data = self._objects.get(digest)
             if len(data) != size:
@@ -50,8 +67,15 @@ class Content:
             raise Damaged(f"Cannot export {quoted(path)}. {error}") from error
         return data
 
+    def _renew(self) -> None:
+        """One transaction serves many look-ups, but a long one would keep pages from reuse."""
+        self._reading.close()
+        transaction = self._objects.index.database.transaction(write=False)
+        self._index = self._reading.enter_context(transaction)
+        self._lookups_left = _LOOKUPS
+
     def _open(self, pack: int) -> int:
         if len(self._packs) >= _OPEN_PACKS:
-            self.__exit__()
+            self._close_packs()
         fd = self._packs[pack] = os.open(packs.pack_path(self._objects.folder, pack), os.O_RDONLY)
         return fd

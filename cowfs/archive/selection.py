@@ -2,6 +2,7 @@
 
 import os
 import re
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from stat import S_IFDIR, S_IFREG, S_IFSOCK
 
@@ -30,24 +31,24 @@ class Selection:
         self, exclude: Sequence[str] = (), secret: Sequence[str] = (), *, keep_secrets: bool = False
     ) -> None:
         self._excluded, self._secret = matcher(exclude), matcher(secret)
-        self._may_match = _clues((*exclude, *secret)).search
+        self._clues = _clues((*exclude, *secret))
         self._keep_secrets = keep_secrets
         self.secrets: set[bytes] = set()
         self.sockets: set[bytes] = set()
 
     def whole(self, tree: SealedTree) -> Iterator[Entry]:
         yield b"", tree.inode(ROOT)
-        stack = [(b"", _children(tree, ROOT))]
-        may_match = self._may_match
+        stack = [self._enter(tree, b"", tree.inode(ROOT))]
         while stack:
-            prefix, rest = stack[-1]
+            prefix, suspect, rest = stack[-1]
             for name, inode in rest:
                 path, kind = prefix + name, inode.mode & TYPE_BITS
-                if (may_match(path) or kind == S_IFSOCK) and not self._admit(path, inode):
+                doubtful = kind == S_IFSOCK or (suspect and self._may_match(path))
+                if doubtful and not self._admit(path, inode):
                     continue
                 yield path, inode
                 if kind == S_IFDIR:
-                    stack.append((path + b"/", _children(tree, inode.ino)))
+                    stack.append(self._enter(tree, path + b"/", inode))
                     break
             else:
                 stack.pop()
@@ -91,6 +92,16 @@ class Selection:
             total.update(msgspec.msgpack.encode((path, inode.mode if path else 0, content)))
         return total.hexdigest()
 
+    def _enter(
+        self, tree: SealedTree, prefix: bytes, folder: Inode
+    ) -> tuple[bytes, bool, Iterator[Entry]]:
+        """The prefix, whether any pattern could match in the folder, and its entries."""
+        names = tree.children(folder)
+        return prefix, self._may_match(prefix + b"/".join(names)), _with_inodes(tree, names)
+
+    def _may_match(self, text: bytes) -> bool:
+        return any(map(text.__contains__, self._clues))
+
     def _reaches(self, path: bytes, inode: Inode, *, note: bool = True) -> bool:
         """Whether `whole` would come to this path."""
         if not path:
@@ -106,7 +117,7 @@ class Selection:
 
     def _hides(self, path: bytes, is_folder: bool) -> bool:
         hiding: list[Matcher] = [self._excluded] + [self._secret] * (not self._keep_secrets)
-        return bool(self._may_match(path)) and any(hides(path, is_folder) for hides in hiding)
+        return self._may_match(path) and any(hides(path, is_folder) for hides in hiding)
 
     def _admit(self, path: bytes, inode: Inode) -> bool:
         if self._excluded(path, inode.is_folder):
@@ -133,22 +144,26 @@ def refuse_reserved(path: bytes) -> None:
         )
 
 
-def _children(tree: SealedTree, folder: int) -> Iterator[Entry]:
-    """By name. Inodes are read around the tree's cache, since each is wanted only once."""
-    get, root = tree.forest.get, tree.root
-    for name, ino in sorted((name, ino) for _, name, ino in tree.listing(folder)):
-        value = get(root, inode_key(ino))
-        yield name, decode_inode(value) if value else tree.inode(ino)
+def _with_inodes(tree: SealedTree, names: dict[bytes, int]) -> Iterator[Entry]:
+    """By name. Siblings tend to share a leaf, so the last one is tried before a descent."""
+    keys: list[bytes] = []
+    values: list[bytes] = []
+    for name in sorted(names):
+        key = inode_key(names[name])
+        if not keys or not keys[0] <= key <= keys[-1]:
+            leaf = tree.forest.leaf(tree.root, key)
+            keys, values = leaf.keys, leaf.values
+        at = bisect_right(keys, key) - 1
+        yield name, decode_inode(values[at]) if keys[at] == key else tree.inode(names[name])
 
 
-def _clues(patterns: Sequence[str]) -> re.Pattern[bytes]:
-    """Finds a literal piece of any pattern. It spares most paths the slow, exact match."""
-    pieces = (
-        max(re.split(r"[*?/\s]", re.split(r"[\[\\]", pattern)[0]), key=len)
+def _clues(patterns: Sequence[str]) -> set[bytes]:
+    """A literal piece of each pattern. They spare most paths the slow, exact match."""
+    return {
+        os.fsencode(max(re.split(r"[*?/\s]", re.split(r"[\[\\]", pattern)[0]), key=len))
         for pattern in patterns
         if not pattern.startswith("!")
-    )
-    return re.compile(b"|".join(re.escape(os.fsencode(piece)) for piece in pieces) or b"^\0")
+    }
 
 
 def _names(tree: SealedTree, inode: Inode) -> set[bytes]:

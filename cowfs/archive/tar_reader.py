@@ -18,6 +18,7 @@ from cowfs.tree.sealed import BLOCK
 
 MAX_HEADERS = 4 << 20
 """For one member, and for what follows the last."""
+_FAR = Decimal(1 << 40)
 _XATTR = "SCHILY.xattr."
 _KINDS = {
     **dict.fromkeys((*tarfile.REGULAR_TYPES, tarfile.LNKTYPE), S_IFREG),
@@ -90,7 +91,7 @@ class TarReader:
         path, headers = _bytes(info.name), info.pax_headers
         if info.type not in _KINDS:
             raise refusal(f"{quoted(path[:200])} is of an unknown type")
-        seconds = max(min(Decimal(headers.get("mtime", info.mtime)), 1 << 40), -1 << 40)
+        seconds = max(min(Decimal(headers.get("mtime", info.mtime)), _FAR), -_FAR)
         time, kind = clamp_time(int(seconds * 1_000_000_000)), _KINDS[info.type]
         mode = kind | (0o777 if kind == S_IFLNK else S_IMODE(info.mode & 0xFFFF))
         like = Inode(0, mode, info.uid, info.gid, time, time, time)

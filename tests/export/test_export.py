@@ -191,6 +191,13 @@ def test_an_export_has_only_what_an_open_file_held_at_the_checkpoint(ws, project
         assert texts(ws.export(taken, tmp_path / "out").path) == {"log": "one"}
 
 
+def test_changes_that_no_checkpoint_holds_are_mentioned(plain_ws, project, tmp_path):
+    write(project, {"f": "new"})
+    assert "cowfs checkpoint" in cli("export", "@", "../out", cwd=project).stderr
+    plain_ws.checkpoint()
+    assert not plain_ws.export("@", tmp_path / "out").behind
+
+
 def test_an_unknown_kind_of_archive_is_not_taken_for_a_folder(plain_ws, tmp_path):
     with pytest.raises(cowfs.Invalid, match=r"\.zip"):
         plain_ws.export("@", tmp_path / "out.zip")

@@ -45,15 +45,18 @@ def export(
     )
 
     def show() -> None:
-        over = [" as a layer over ", (done.base[:SHORT_ID], "yellow")] if done.base else []
+        over = f" as a layer over {done.base[:SHORT_ID]}" if done.base else ""
         amount = f"{counted(done.entries, 'path')}, {output.size(done.size)}"
         name = done.checkpoint[:SHORT_ID], "yellow"
-        say("Exported ", name, *over, f" to {done.path} ({amount})")
+        say("Exported ", name, over, f" to {done.path} ({amount})")
         if done.withheld:
             say(f"Left out {counted(len(done.withheld), 'secret-looking path')}:")
             _list(done.withheld, err=False)
 
     context.result(done, show)
+    if done.behind:
+        text = f"Changes made since {ref} are not in it; run `cowfs checkpoint` to include them."
+        complain("warning", text, "yellow")
     for paths, text in (
         (done.secrets, "These look secret, and are included; --no-secrets leaves them out:"),
         (done.sockets, "These are sockets, and are left out:"),
