@@ -1,0 +1,99 @@
+"""A whole agent task, eight forks at once, and what a mount costs when idle or crowded."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from benchmarks import peers
+from benchmarks.harness import Action, Bench, in_turn, sh, timed
+from benchmarks.peers import GIT, Cowfs, Overlay, Plain, ShadowGit
+from benchmarks.workloads import fetch_wheels
+
+_LIBRARY = Path(os.__file__).parent
+_TEST = "import json\n\ndef test_round_trip():\n    assert json.loads(json.dumps([1])) == [1]\n"
+
+
+def task(folder: Path, inputs: Path, rounds: int, checkpoint: Action) -> None:
+    """Install, then search, edit, test and checkpoint."""
+    sh(f"git clone -q {inputs}/project .; {sys.executable} -m venv .venv", folder)
+    sh(f".venv/bin/pip install -q --no-index {inputs}/wheels/*.whl", folder)
+    checkpoint()
+    for turn in range(rounds):
+        sh(
+            f"""grep -rn 'def decode' --include '*.py' src; git status --short
+            sed -i '$ a # edit {turn}' test_all.py; .venv/bin/pytest -q test_all.py""",
+            folder,
+        )
+        checkpoint()
+
+
+def run(bench: Bench) -> None:
+    inputs = bench.folder("inputs")
+    for package in "asyncio", "email", "encodings", "json", "xml":
+        shutil.copytree(_LIBRARY / package, inputs / "project/src" / package)
+    (inputs / "project/test_all.py").write_text(_TEST)
+    (inputs / "project/.gitignore").write_text(".venv\n__pycache__\n")
+    sh(f"git init -q; git add -A; {GIT} commit -qm start", inputs / "project")
+    sh(f"tar cf tree.tar -C {_LIBRARY} --exclude site-packages --exclude test .", inputs)
+    fetch_wheels(inputs)
+
+    ours, rounds = Cowfs(bench), bench.scaled(50)
+    shadowed = Plain(bench)
+    contenders = [
+        (ours, ours.workspace.checkpoint),
+        (Plain(bench), lambda: None),
+        (shadowed, ShadowGit(bench, shadowed.path).commit),
+    ]
+
+    def clear(filesystem: Plain) -> None:
+        ours.settle()
+        sh("find . -mindepth 1 -delete; sync", filesystem.path)
+
+    mine, plain, git = in_turn(
+        2,
+        *(
+            (partial(clear, fs), partial(task, fs.path, inputs, rounds, save))
+            for fs, save in contenders
+        ),
+    )
+    bench.record("Whole agent task", mine, plain, "plain disk, no checkpoints", 1.3)
+    bench.record("Whole agent task", mine, git, "plain disk and shadow git", 1)
+
+    clear(ours)
+    ours.settle()
+    time.sleep(3)
+    state = ours.workspace._mount_state()
+    time.sleep(0.5)
+    pids = state.pid, state.sealer_pid, state.helper_pid
+    before = sum(map(peers.cpu_seconds, pids))
+    time.sleep(5)
+    bench.record(
+        "CPU of an idle mount", sum(map(peers.cpu_seconds, pids)) - before, 5, "wall time", 0.001
+    )
+
+    untar = partial(sh, f"tar xf {inputs}/tree.tar -C $(mktemp -dp .)")
+    _crowded(bench, ours, untar)
+    clear(ours)
+    forks = [ours.workspace.fork(f"try-{n}", bench.folder("fork")).path for n in range(8)]
+    overlays = [Overlay(bench).path for _ in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        times = [timed(lambda at=at: list(pool.map(untar, at))) for at in (forks, overlays)]
+    bench.record("Untar in 8 forks at once", *times, "8 fuse-overlayfs mounts")
+
+
+def _crowded(bench: Bench, ours: Cowfs, untar: partial[str]) -> None:
+    """fuse-overlayfs never spins, so it shows what a busy machine must cost in any case."""
+    overlay = Overlay(bench)
+    contenders = [(ours.settle, partial(untar, fs.path)) for fs in (ours, overlay)]
+    hogs = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in os.sched_getaffinity(0)]
+    try:
+        bench.record("Untar with every core busy", *in_turn(3, *contenders), "fuse-overlayfs", 1)
+    finally:
+        for hog in hogs:
+            hog.kill()
+            hog.wait()
