@@ -63,7 +63,11 @@ def _require_ours(path: Path, known: list[str]) -> None:
     if (is_file and not found.st_size) or (is_folder and not os.listdir(path)):
         return
     if not known or not (is_file or is_folder) or _stamp(path) not in known:
-        cause = "has changed since cowfs exported it" if known else "is not an export of this store"
+        cause = (
+            "has changed since its export, or is unreadable"
+            if known
+            else "is not an export of this store"
+        )
         raise Refused(
             f"{quoted(path)} exists and {cause}, so replacing it could lose data.",
             hint="Choose another destination, or remove this one yourself.",
@@ -75,9 +79,11 @@ def _stamp(path: Path) -> str:
     top = path.lstat()
     stamp = xxh3_128(b"%d %d %d" % (top.st_ino, top.st_size, top.st_mtime_ns))
     if S_ISDIR(top.st_mode):
-        with suppress(PermissionError):  # A folder that is closed to us has its own ctime.
+        try:
             for name, _, _, found in walk(path):
                 stamp.update(b"%b\0%d %d\0" % (name, found.st_ctime_ns, found.st_size))
+        except PermissionError:  # What cannot be looked at is never taken to be unchanged.
+            stamp.update(os.urandom(16))
     return stamp.hexdigest()
 
 
