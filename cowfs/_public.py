@@ -1,29 +1,58 @@
 """The names that `import cowfs` offers. The package loads them on first use."""
 
-from cowfs.api import (
-    branching,
-    checking,
-    exporting,
-    journaling,
-    listing,
-    merging,
-    replicating,
-    reporting,
-    retention,
-)
-from cowfs.api.branching import *  # noqa: F403
-from cowfs.api.checking import *  # noqa: F403
+from cowfs.api.branching import BranchInfo
+from cowfs.api.checking import Checked, Problem, fsck
 from cowfs.api.config import Config
 from cowfs.api.doctor import Check, doctor
-from cowfs.api.exporting import *  # noqa: F403
-from cowfs.api.journaling import *  # noqa: F403
-from cowfs.api.listing import *  # noqa: F403
-from cowfs.api.merging import *  # noqa: F403
+from cowfs.api.exporting import Exported, Imported
+from cowfs.api.journaling import (
+    BadProof,
+    Effect,
+    EffectResult,
+    Effects,
+    Entry,
+    Lease,
+    Leases,
+    NotSent,
+    NotStarted,
+    Plans,
+    PlanSummary,
+    Rejected,
+    Repeat,
+    TooLarge,
+    Unsettled,
+    Verified,
+)
+from cowfs.api.listing import History, LogEntry
+from cowfs.api.merging import Resolution
 from cowfs.api.reading import Shown
-from cowfs.api.replicating import *  # noqa: F403
-from cowfs.api.reporting import *  # noqa: F403
+from cowfs.api.replicating import (
+    Drill,
+    KeyRequired,
+    Pruned,
+    Pushed,
+    ReplicaError,
+    Replicas,
+    ReplicaStatus,
+    WorkspaceHealth,
+    WrongKey,
+    prometheus_text,
+    store_health,
+)
+from cowfs.api.reporting import (
+    Baseline,
+    EffectRecord,
+    Git,
+    KeptReport,
+    Note,
+    Report,
+    Resume,
+    Rollback,
+    StepRecord,
+    TestRecord,
+)
 from cowfs.api.restoring import Outcome, Process
-from cowfs.api.retention import *  # noqa: F403
+from cowfs.api.retention import Collected, Purged, Remnant, gc
 from cowfs.api.running import RunResult, Step
 from cowfs.api.status import Status
 from cowfs.api.workspaces import WorkspaceInfo, delete_workspace, workspaces
@@ -48,43 +77,84 @@ from cowfs.text import printable
 from cowfs.workspace import Workspace
 
 __all__ = [
+    "BadProof",
+    "Baseline",
+    "BranchInfo",
     "Busy",
     "Change",
     "Check",
+    "Checked",
     "Checkpoint",
+    "Collected",
     "Config",
     "Conflict",
     "Counts",
     "Damaged",
     "DeadMount",
+    "Drill",
+    "Effect",
+    "EffectRecord",
+    "EffectResult",
+    "Effects",
+    "Entry",
     "Error",
+    "Exported",
+    "Git",
+    "History",
+    "Imported",
     "Invalid",
+    "KeptReport",
+    "KeyRequired",
+    "Lease",
+    "Leases",
+    "LogEntry",
     "MountFailed",
     "NewerFormat",
     "NoSpace",
     "NotAWorkspace",
     "NotFound",
+    "NotSent",
+    "NotStarted",
+    "Note",
     "Outcome",
+    "PlanSummary",
+    "Plans",
+    "Problem",
     "Process",
+    "Pruned",
+    "Purged",
+    "Pushed",
     "Refused",
+    "Rejected",
+    "Remnant",
+    "Repeat",
+    "ReplicaError",
+    "ReplicaStatus",
+    "Replicas",
+    "Report",
+    "Resolution",
+    "Resume",
+    "Rollback",
     "RunResult",
     "Shown",
     "Status",
     "Step",
+    "StepRecord",
     "StorageFailed",
+    "TestRecord",
+    "TooLarge",
+    "Unsettled",
+    "Verified",
     "Workspace",
+    "WorkspaceHealth",
     "WorkspaceInfo",
+    "WrongKey",
     "delete_workspace",
     "doctor",
+    "fsck",
+    "gc",
     "printable",
+    "prometheus_text",
+    "store_health",
     "workspaces",
 ]
-__all__ += reporting.__all__
-__all__ += replicating.__all__
-__all__ += retention.__all__
-__all__ += checking.__all__
-__all__ += exporting.__all__
-__all__ += merging.__all__
-__all__ += branching.__all__
-__all__ += journaling.__all__
-__all__ += listing.__all__
