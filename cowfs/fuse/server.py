@@ -43,6 +43,8 @@ class Server:
 
         It runs in a thread while other requests go on, and then the request is handled again.
         """
+        self.thread = 0
+        """The ident of the thread that serves."""
         self._cured: deque[bytes] = deque()
         self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._receive = io.FileIO(device, closefd=False).readinto
@@ -57,6 +59,7 @@ class Server:
         receive, cured = self._receive, self._cured
         unpack, write = p.REQUEST.unpack_from, os.write
         os.set_blocking(device, False)
+        self.thread = threading.get_ident()
         while True:
             try:
                 if cured:

@@ -31,7 +31,7 @@ _decoder = msgspec.msgpack.Decoder(Inode)
 def decode_inode(value: bytes) -> Inode:
     try:
         return _decoder.decode(value)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         raise Damaged(f"An inode is malformed: {error}.") from error
 
 
