@@ -3,8 +3,8 @@
 from cowfs.api.places import PathLike
 from cowfs.api.retention import existing_store
 from cowfs.api.session import Session
-from cowfs.fsck import repair as checker
-from cowfs.fsck.findings import Checked, Problem
+from cowfs.integrity import repair as checker
+from cowfs.integrity.findings import Checked, Problem
 from cowfs.mount.plain import Progress
 
 __all__ = ["Checked", "Problem", "fsck"]

@@ -1,40 +1,92 @@
 """What can be learnt about a tree's damage without reading its files."""
 
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 
 from cowfs.errors import Damaged
 from cowfs.text import quoted
-from cowfs.tree.extents import LOST
+from cowfs.tree.extents import LOST, Chunk
+from cowfs.tree.inode import Inode
 from cowfs.tree.sealed import SealedTree, chunk_in, split_key
 from cowfs_store import packs
+from cowfs_store.btree import Forest, Node
 from cowfs_store.chunks import Digest
+from cowfs_store.replica.lazy import Elsewhere
 
 _ITEMS = 2000
 _BYTES_READ = 1 << 20
 _NAMED = 5
+_HINT = "Nothing has changed. Run `cowfs fsck --repair`, or go on with --force."
 
 
 def require_readable(old: SealedTree, new: SealedTree, checkpoint: str) -> None:
     """Refuse a switch from `old` that is seen to bring in damage. Its cost is bounded."""
-    hint = "Nothing has changed. Run `cowfs fsck --repair`, or go on with --force."
     try:
         new.forest.node(new.root)
         inodes = set(islice(_damaged_inodes(old, new), _NAMED))
         paths = sorted(new.path_of(new.inode(ino).links[0]) for ino in inodes)
     except Damaged as error:
-        raise Damaged(f"Checkpoint {checkpoint} is damaged. {error}", hint) from None
+        raise Damaged(f"Checkpoint {checkpoint} is damaged. {error}", _HINT) from None
     if paths:
         names = ", ".join(map(quoted, paths))
-        raise Damaged(f"Checkpoint {checkpoint} is damaged: {names} cannot be read.", hint)
+        raise Damaged(f"Checkpoint {checkpoint} is damaged: {names} cannot be read.", _HINT)
+
+
+def departing(old: SealedTree, new: SealedTree, *, force: bool) -> SealedTree:
+    """For a switch that met damage: `old`, read so that its damage is no obstacle to leaving it.
+
+    Unless `force`, damage in the nodes that `new` would bring in is still an error.
+    """
+    try:
+        deque(() if force else _new_items(old, new), maxlen=0)
+    except Damaged as error:
+        raise Damaged(f"The checkpoint is damaged. {error}", _HINT) from None
+    return _Departing(old, new)
+
+
+class _Departing(SealedTree):
+    """What cannot be read counts as absent, but for folders that `new` has, which survive."""
+
+    def __init__(self, old: SealedTree, new: SealedTree) -> None:
+        super().__init__(_Forgiving(old.forest), old.root)
+        self._strict, self._new = old, new
+
+    def find(self, ino: int) -> Inode | None:
+        try:
+            return self._strict.find(ino)
+        except Damaged:
+            survivor = self._new.find(ino)
+            return survivor if survivor and survivor.is_folder else None
+
+    def chunks(self, inode: Inode, start: int, end: int) -> Iterator[tuple[int, Chunk]]:
+        try:
+            for offset, chunk in self._strict.chunks(inode, start, end):
+                start = offset + chunk.size
+                yield offset, chunk
+        except Damaged:  # Not a hole, which whoever holds the file open would read as zeros.
+            if start < inode.size:
+                yield start, Chunk(LOST, inode.size - start)
+
+
+class _Forgiving(Forest):
+    def __init__(self, forest: Forest) -> None:
+        super().__init__(forest.objects)
+        self._strict = forest
+
+    def node(self, digest: Digest) -> Node:
+        try:
+            return self._strict.node(digest)
+        except Damaged:
+            return Node(0, [], [])
 
 
 def _damaged_inodes(old: SealedTree, new: SealedTree) -> Iterator[int]:
     objects, budget = new.forest.objects, _BYTES_READ
-    if objects.elsewhere:  # What is absent here can be fetched.
-        return
+    if isinstance(objects.elsewhere, Elsewhere) and objects.elsewhere.origins():
+        return  # What is absent here can be fetched.
     pack_sizes: dict[int, int] | None = None
     for key, value in islice(_new_items(old, new), _ITEMS):
         if not (chunk := chunk_in(key, value)):

@@ -36,7 +36,7 @@ _key_of = itemgetter(0)
 def decode_node(data: bytes) -> Node:
     try:
         node = _decoder.decode(data)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         raise Damaged(f"A tree node is malformed: {error}.") from error
     if len(node.keys) != len(node.values) or not 0 <= node.level <= _MAX_LEVEL:
         raise Damaged("A tree node is malformed.")

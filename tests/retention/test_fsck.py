@@ -8,7 +8,7 @@ import cowfs
 from cowfs.fuse import device
 from cowfs_store import packs
 from cowfs_store.chunks import address
-from support import cli, cli_json, kill, sh, write
+from support import cli, cli_json, kill, sh, texts, write
 
 CONTENT = random.Random(0).randbytes(5000)
 
@@ -86,9 +86,30 @@ def test_a_rollback_away_from_a_damaged_tree_works(project):
     (problem,) = ws.fsck().problems
     assert (problem.kind, problem.branches) == ("tree", ("main",))
     assert bad.id in problem.checkpoints
-    cli("rollback", good.id, cwd=project.parent / "project")
+    cli("rollback", good.id, cwd=project)
     assert len(os.listdir(project)) == 200
     assert "damaged" in cli("rollback", bad.id, cwd=project, status=1).stderr
+
+
+@pytest.mark.parametrize("mounted", [False, True])
+def test_repair_reads_the_plain_files_afresh_when_their_tree_is_damaged(project, mounted):
+    files = {f"f{n}": str(n) for n in range(200)}
+    write(project, files)
+    ws = cowfs.Workspace.init(project)
+    leaf = ws._store.forest.node(ws._branch_row().root).values[-2]
+    if mounted:
+        cowfs.Workspace.mount(project)
+        sh("rm *; echo -n new > f0", project)
+        ws.resolve(ws.checkpoint())
+        crash(ws)
+        files = {"f0": "new"}
+    spoil(ws, leaf)
+    assert "afresh" in cli("-C", project, "fsck", "--repair", cwd="/", status=1).stdout
+    cli("unmount", project, cwd="/")
+    cli("checkpoint", cwd=project)
+    assert texts(project) == files
+    cli("gc", "--keep-last", "1", cwd=project)
+    cli("fsck", cwd=project)
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from cowfs import rows as tables
 from cowfs.effects import journal
 from cowfs.errors import Damaged
-from cowfs.fsck import logs
-from cowfs.fsck.findings import Problem
+from cowfs.integrity import logs
+from cowfs.integrity.findings import Problem
 from cowfs.mount.plain import Meter, Progress
 from cowfs.retention import roots
 from cowfs.retention.roots import Root
@@ -46,6 +46,8 @@ class Check:
         """By workspace, the objects in use that are rotten or absent."""
         self.gaps: dict[tuple[str, bytes], set[Gap]] = defaultdict(set)
         """By workspace and path."""
+        self.torn_plain_trees: set[str] = set()
+        """The workspaces whose record of their plain files cannot be read."""
         self.objects = self.bytes = self.checkpoints = 0
 
     def run(self) -> "Check":
@@ -133,6 +135,8 @@ class Check:
             if root.is_tree:
                 for victim in self._damage_in(root, search):
                     victims[victim].append(root)
+                    if root.role == "plain" and victim[0] == "tree":
+                        self.torn_plain_trees.add(root.workspace)
             elif self._is_lost(root.digest, lazy):
                 self.needed[root.workspace].add(root.digest)
                 victims["blob", root.role.encode()].append(root)
@@ -172,7 +176,7 @@ class Check:
 
 def _dangling(rows: Rows) -> Iterator[str]:
     """Rows that name a checkpoint which has none."""
-    known = {key: row for key, row in rows.items(tables.CHECKPOINT)}
+    known = dict(rows.items(tables.CHECKPOINT))
     for branch in rows.values(tables.BRANCH):
         if not (head := known.get(branch.head)) or head.dropped:
             yield f"The current checkpoint of branch {branch.name!r}, {branch.head}, is missing."

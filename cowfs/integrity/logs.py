@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from cowfs import rows as tables
 from cowfs.errors import Damaged, NotFound
-from cowfs.fsck.findings import Problem
+from cowfs.integrity.findings import Problem
 from cowfs.mount.owner import Access
 from cowfs.mount.service import Seal, State
 from cowfs.retention import owners

@@ -5,14 +5,18 @@ from collections.abc import Iterator
 from contextlib import suppress
 from stat import S_ISREG
 
+from msgspec import structs
+
 from cowfs import replica
 from cowfs import rows as tables
 from cowfs.errors import Error
-from cowfs.fsck import logs
-from cowfs.fsck.check import Check
-from cowfs.fsck.findings import Checked
+from cowfs.integrity import logs
+from cowfs.integrity.check import Check
+from cowfs.integrity.findings import Checked
 from cowfs.mount.plain import Progress
 from cowfs.retention import owners
+from cowfs.text import quoted
+from cowfs.tree.editor import empty_tree
 from cowfs.tree.extents import LOST
 from cowfs_store import disk, packs
 from cowfs_store.chunks import Digest, address
@@ -35,7 +39,9 @@ def fsck(store: Store, *, repair: bool, progress: Progress | None) -> Checked:
             tried |= wanted
             repairs += _heal(check)
             check = Check(store, progress).run()
-        if repair and (mended := [*_mend_packs(check), *_mend_logs(check)]):
+        if repair and (
+            mended := [*_mend_packs(check), *_forget_plain_trees(check), *_mend_logs(check)]
+        ):
             repairs += mended
             check = Check(store, progress).run()
     return Checked(
@@ -101,6 +107,28 @@ def _mend_packs(check: Check) -> Iterator[str]:
             disk.write(file.fileno(), (packs.MAGIC,), len(packs.MAGIC), 0)
             disk.sync(file.fileno())
         yield f"Rewrote the first bytes of pack {pack:016x}."
+
+
+def _forget_plain_trees(check: Check) -> Iterator[str]:
+    """With no record of the plain files, the next scan reads them all afresh."""
+    store = check.store
+    for workspace in check.torn_plain_trees:
+        access = next(a for a in owners.branches(store, workspace) if a.name == tables.MAIN)
+        with access.mount_or_lock() as found:
+            if type(found) is not int:
+                continue
+            with store.objects.writing():
+                nothing = empty_tree(store.forest).root
+                with store.publishing(workspace) as rows:
+                    row, main = tables.get_workspace(rows), tables.get_branch(rows, tables.MAIN)
+                    tables.update_workspace(rows, plain_root=nothing)
+                    current = row.phase == "plain" and main.root == row.plain_root
+                    if current := current and row.folder.is_dir():
+                        rows.put(tables.BRANCH, main.name, structs.replace(main, root=nothing))
+            if current:
+                with access.local(check.progress, scan=True):
+                    pass
+        yield f"The plain files of {quoted(row.folder)} are read afresh."
 
 
 def _mend_logs(check: Check) -> Iterator[str]:
