@@ -113,7 +113,7 @@ def report(context: Context, outcome: "cowfs.Outcome", *done: Piece) -> None:
             say(f"Its outside snapshot, which is yours to restore: {key}={value}")
         list_effects_left(outcome)
 
-    state = context.open().state(head) if context.json and head.state else None
+    state = outcome.state if context.json else None
     context.result(outcome_data(outcome) | {"state": state, "external": head.external}, show)
     warn_of_leftovers(outcome)
 

@@ -64,7 +64,8 @@ class Checkpoints(Session):
         if only_if_changed is None:
             only_if_changed = not (name or message or meta or external or run or owner)
         survey = self._survey(label.run) if label.run else None
-        with self._configured_commands(name) if name else nullcontext([]) as taken:
+        taken: list[Checkpoint] = []
+        with self._configured_commands(name, taken):
             taken.append(self._take(label, only_if_changed=only_if_changed, state=content))
             self._keep_baseline(survey, taken[0])
         return taken[0]
@@ -129,13 +130,15 @@ class Checkpoints(Session):
                     rows.put(BASELINE, key, structs.replace(survey, checkpoint=first.id))
 
     @contextmanager
-    def _configured_commands(self, name: str) -> Iterator[list[Checkpoint]]:
-        """Run the settings' commands around a block, which adds its checkpoint to the list."""
-        taken: list[Checkpoint] = []
-        commands = settings.load(self.store, self.id, checkpoint_settings.Section)
+    def _configured_commands(self, name: str | None, taken: list[Checkpoint]) -> Iterator[None]:
+        """Run the settings' commands around a block, which adds its checkpoint to `taken`."""
+        commands = name and settings.load(self.store, self.id, checkpoint_settings.Section)
         # One of the commands may itself take a named checkpoint.
-        if not (commands.before or commands.after) or NAME_VARIABLE in os.environ:
-            yield taken
+        if (
+            not (name and commands and (commands.before or commands.after))
+            or NAME_VARIABLE in os.environ
+        ):
+            yield
             return
         with self._rows() as rows:
             if rows.get(tables.NAME, name) or rows.get(tables.BRANCH, name):
@@ -159,7 +162,7 @@ class Checkpoints(Session):
         with self._files_at_hand():
             try:
                 call("before", commands.before)
-                yield taken
+                yield
             except BaseException:
                 with suppress(Error):  # The first failure is the one to report.
                     call("after", commands.after)

@@ -91,7 +91,7 @@ class Reporting(Journaling, Reading):
             standing = notes.standing(rows, lines[self.branch] & cited)
             items = [*journal.verify(rows), *attention.problems(rows, effects, leases)]
         start = known[baseline.checkpoint] if run else members[0]
-        actions = [c for c in members if _is_step(c, start)]
+        actions = [c for c in members if _is_step(c, start, known)]
         # Newest first, since the room for patches may run out.
         steps = [self._step(c, lines, excerpts) for c in reversed(actions[-MAX_STEPS:])][::-1]
         in_force = [c for c in actions if c.id in lines[self.branch]]
@@ -101,7 +101,9 @@ class Reporting(Journaling, Reading):
             net = excerpts.of(self._tree(start), self._tree(end), patch=False)
         items += attention.unfinished(effects)
         items += _loose_ends(steps, standing, end, start)
-        if end.id == now.head and any(visible_deltas(self._tree(end), self._tree(now))):
+        if end.root == known[now.head].root and any(
+            visible_deltas(self._tree(end), self._tree(now))
+        ):
             items.append(f"The files have changed since the last checkpoint, {end.id}.")
         tests = [note for note in all_notes if note.checkpoint in cited and note.passed is not None]
         return Report(
@@ -169,7 +171,7 @@ def _baseline(
         return min(recorded, key=lambda baseline: baseline.time)
     if first := next((c for c in known.values() if run in (None, c.run)), None):
         return Baseline(run=run, checkpoint=first.id, branch=first.branch, time=first.time)
-    names = [*dict.fromkeys(c.run for c in reversed(known.values()) if c.run)][:10]
+    names = [*dict.fromkeys(c.run for c in reversed([*known.values()]) if c.run)][:10]
     raise NotFound(
         f"There is no run {run!r}.",
         hint=f"The latest are {', '.join(map(repr, names))}."
@@ -178,7 +180,9 @@ def _baseline(
     )
 
 
-def _is_step(checkpoint: Checkpoint, start: Checkpoint) -> bool:
+def _is_step(checkpoint: Checkpoint, start: Checkpoint, known: Mapping[str, Checkpoint]) -> bool:
+    if checkpoint.kind == "before" and checkpoint.root == known[checkpoint.parents[0]].root:
+        return False
     starting = checkpoint.id == start.id and checkpoint.kind in ("before", "baseline")
     return bool(checkpoint.parents) and not starting and checkpoint.kind not in _NO_ACTION
 

@@ -26,6 +26,7 @@ from cowfs.api.mounting import Mounting
 from cowfs.api.places import PathLike
 from cowfs.api.reading import Reading
 from cowfs.api.restoring import Outcome, Restoring
+from cowfs.effects import guard
 from cowfs.errors import Error, Invalid, Refused
 from cowfs.evidence import child, classes, notes
 from cowfs.evidence import state as states
@@ -144,7 +145,7 @@ class Running(Mounting, Checkpoints, Restoring, Reading):
         """
         words = _words(command, "command")
         check = None if test is None else _test_words(test)
-        label = self._label("run", storable(shlex.join(words)), run, owner, meta)
+        label = self._label("run", storable(_as_typed(words)), run, owner, meta)
         inside = os.fsdecode(self._relative(places.resolved(self.path / (cwd or "."))))
         rules = self._classes()  # Read now, so that the command cannot lift a protection.
         relay = child.Relay()
@@ -219,9 +220,12 @@ class Running(Mounting, Checkpoints, Restoring, Reading):
         """Earlier changes get their own checkpoint, so that the action's holds only the action."""
         outer = self._enclosing()
         message = f"{storable(outer.label)} (so far)" if outer else "earlier edits"
-        before = self._take(
-            Label(kind="before", message=message, run=action.run), only_if_changed=True
-        )
+        label = Label(kind="before", message=message, run=action.run)
+        before = self._take(label, only_if_changed=True)
+        with self._rows() as rows:
+            acted = guard.acted_since(rows, self.branch, before)
+        if acted:  # Or taking the action back would seem to take back those effects too.
+            before = self._take(structs.replace(label, message="earlier effects"))
         self._keep_baseline(survey, before)
         return before
 
@@ -247,7 +251,7 @@ class Running(Mounting, Checkpoints, Restoring, Reading):
         protected: list[str],
         rules: Section,
     ) -> RunResult:
-        script = test if isinstance(test, str) else shlex.join(test)
+        script = test if isinstance(test, str) else _as_typed(test)
         facts = {
             notes.TEST: "failed" if done.status or protected else "passed",
             notes.TEST_COMMAND: storable(script)[:MAX_MESSAGE],
@@ -316,6 +320,14 @@ class Running(Mounting, Checkpoints, Restoring, Reading):
 
     def _placed(self, words: list[str], folder: Path) -> tuple[list[str], Path]:
         return confine(self, words, folder)
+
+
+def _as_typed(words: Sequence[str]) -> str:
+    """As `shlex.join`, but with double quotes where they read better."""
+    return " ".join(
+        f'"{word}"' if "'" in word and not set(word) & set('"$`\\!') else shlex.quote(word)
+        for word in words
+    )
 
 
 def _timed(label: Label, seconds: float, **facts: str) -> Label:

@@ -1,5 +1,6 @@
 """Where a workspace stands, and where a restarted harness should resume."""
 
+from itertools import chain
 from pathlib import Path
 
 from msgspec import Struct
@@ -15,6 +16,7 @@ from cowfs.history import refs
 from cowfs.history.changes import Change, changes
 from cowfs.mount.owner import Local
 from cowfs.mount.service import Inspect, State
+from cowfs.replica.health import ReplicaStatus
 from cowfs.rows import Checkpoint
 
 
@@ -23,7 +25,9 @@ class Resume(Struct, frozen=True, kw_only=True):
     """The last that passed a test, or else the head."""
     run: str | None = None
     state: bytes | None = None
-    """Its state file, or that of its nearest ancestor with one."""
+    """The state file for its files: a later one saved with no file changed, or its own, or else
+    that of its nearest ancestor with one."""
+    state_digest: str | None = None
     state_checkpoint: str | None = None
     """The checkpoint that `state` was taken with."""
     pause: str | None = None
@@ -47,6 +51,7 @@ class Status(Struct, frozen=True, kw_only=True):
     """The keys of all effects, by state."""
     open_effects: list[Effect]
     """Those that are proposed, owed, in flight or unknown."""
+    replicas: list[ReplicaStatus]
     problems: list[str]
     """What needs attention, each with its next step."""
 
@@ -80,6 +85,8 @@ class Standing(Replicating, Journaling, Reading):
         except Error as error:
             problems.append(_sentence(error))
         resume = self._resume(head, verified or head, problems)
+        replicas = self.replicas.status()
+        problems += [problem for replica in replicas for problem in replica.problems]
         return Status(
             path=self.path,
             store=self.store,
@@ -93,14 +100,17 @@ class Standing(Replicating, Journaling, Reading):
             resume=resume,
             effects=by_state,
             open_effects=[e for e in effects if e.in_flight or e.owed or e.state == "proposed"],
+            replicas=replicas,
             problems=[*problems, *state.problems],
         )
 
     def _resume(self, head: Checkpoint, point: Checkpoint, problems: list[str]) -> Resume:
         with self._rows() as rows:
-            line = refs.lineage(rows, point.id)
-            holder = next((found for found in line if found.state and not found.dropped), None)
-            standing = notes.standing(rows, {found.id for found in refs.lineage(rows, head.id)})
+            line = list(refs.lineage(rows, head.id))
+            standing = notes.standing(rows, {found.id for found in line})
+            same = (c for c in line if c.time > point.time and c.root == point.root)
+            candidates = chain(same, refs.lineage(rows, point.id))
+            holder = next((c for c in candidates if c.state and not c.dropped), None)
         content = None
         try:
             if holder and holder.state:
@@ -111,6 +121,7 @@ class Standing(Replicating, Journaling, Reading):
             checkpoint=point.id,
             run=point.run,
             state=content,
+            state_digest=holder.state if holder else None,
             state_checkpoint=holder.id if holder else None,
             **{key: note.facts[key] for key, note in standing.items()},
         )

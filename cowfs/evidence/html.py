@@ -59,7 +59,9 @@ def _open_items(report: Report) -> Iterator[str]:
 
 
 def _timeline(report: Report) -> Iterator[str]:
-    baseline = f"<h3>Baseline {_id(report.baseline.checkpoint)}</h3>"
+    first = report.baseline.checkpoint
+    anchor = "" if any(step.id == first for step in report.steps) else f' id="c{_text(first)}"'
+    baseline = f"<h3{anchor}>Baseline {_id(first)}</h3>"
     events = [(report.baseline.time, "start", baseline + _facts(wording.baseline(report)))]
     for step in report.steps:
         tests = [test for test in report.tests if test.checkpoint == step.id]

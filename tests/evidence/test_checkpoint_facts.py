@@ -104,12 +104,33 @@ def test_status_tells_a_restarted_harness_where_to_resume(plain_ws):
     assert ws.status().resume.pause is None
 
 
+def test_a_state_saved_after_the_test_belongs_to_the_verified_files(plain_ws):
+    plain_ws.annotate(plain_ws.checkpoint(state=b"before the test"), test="passed")
+    plain_ws.checkpoint(state=b"after the test")
+    assert plain_ws.status().resume.state == b"after the test"
+
+
 def test_status_check_fails_while_an_outcome_is_unknown(plain_ws):
     dying = "import cowfs, os; cowfs.Workspace.open().effects.once('pay', lambda: os._exit(0))"
     subprocess.run([sys.executable, "-c", dying], cwd=plain_ws.path, check=True)
     assert "effect 'pay' is unknown" in cli("status", "--check", cwd=plain_ws.path, status=1).stdout
     plain_ws.effects.confirm("pay")
     assert plain_ws.status().problems == []
+
+
+def test_status_shows_replicas(plain_ws, tmp_path):
+    cli("replica", "add", "usb", tmp_path / "usb", "--no-encrypt", cwd=plain_ws.path)
+    plain_ws.replicas.push()
+    assert "Replica usb: ok" in cli("status", "--check", cwd=plain_ws.path).stdout
+    assert [replica.name for replica in plain_ws.status().replicas] == ["usb"]
+    assert len(cli_json("status", "--all", cwd=tmp_path)["workspaces"]) == 1
+
+
+def test_the_commands_of_a_fork_see_the_fork(plain_ws):
+    fork = plain_ws.fork("try")
+    plain_ws.config.set("checkpoint.before", "pwd > dump")
+    assert fork.cat(fork.checkpoint("dumped"), "dump") == bytes(plain_ws.path) + b"\n"
+    assert texts(plain_ws.path) == {}
 
 
 def test_commands_around_a_named_checkpoint_dump_a_database(ws, tmp_path):

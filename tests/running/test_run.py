@@ -92,6 +92,13 @@ def test_a_rollback_names_the_effects_that_stay(ws):
     assert texts(ws.path) == {}
 
 
+def test_effects_from_before_the_command_are_no_part_of_its_rollback(ws):
+    ws.effects.once("mail", lambda: 1)
+    ws.effects.prepare("pay")
+    result = ws.run(["touch", "a"], test="false")
+    assert result.rolled_back and result.rollback.effects == ()
+
+
 def test_the_command_gets_the_callers_folder_input_and_descriptors(ws):
     (ws.path / "sub").mkdir()
     done = sh("echo in | cowfs run -- sh -c 'pwd; cat - $0' <(echo piped)", ws.path / "sub")

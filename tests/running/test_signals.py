@@ -65,6 +65,16 @@ def test_python_gets_its_keyboard_interrupt_once_the_work_is_saved(ws):
     assert ws.cat("@", "a") == b"x\n"
 
 
+def test_the_changes_outlive_a_killed_cowfs(plain_ws):
+    running = start(BIN / "cowfs", "run", "sh", "-c", BUSY, cwd=plain_ws.path)
+    running.stdout.readline()
+    os.killpg(running.pid, signal.SIGKILL)
+    running.wait(30)
+    assert [change.path for change in plain_ws.status().changes] == ["a"]
+    plain_ws.rollback()
+    assert texts(plain_ws.path) == {}
+
+
 def test_nohup_still_protects_the_command(ws):
     words = "nohup", BIN / "cowfs", "run", "sh", "-c", "kill -HUP $$ $PPID; echo alive"
     assert start(*words, cwd=ws.path).communicate(timeout=30)[0] == "alive\n"

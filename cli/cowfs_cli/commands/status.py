@@ -3,16 +3,21 @@ import sys
 import click
 
 import cowfs
-from cowfs_cli import views
+from cowfs_cli import replica_views, views
 from cowfs_cli.context import Context, command
 from cowfs_cli.effect_views import list_effects
 from cowfs_cli.output import SHORT_ID, ago, complain, plain_data, say
 
 
-@command("cowfs status", "cowfs status --check || alert")
+@command("cowfs status", "cowfs status --check || alert", "cowfs status --all --prometheus")
 @click.option("--check", is_flag=True, help="Exit 1 if anything needs attention.")
-def status(context: Context, check: bool) -> None:
+@click.option("--all", "everything", is_flag=True, help="The health of the store's workspaces.")
+@click.option("--prometheus", is_flag=True, help="The same, as Prometheus metrics.")
+def status(context: Context, check: bool, everything: bool, prometheus: bool) -> None:
     """Show the branch, its changes, where to resume, open effects and replica health."""
+    if everything or prometheus:
+        replica_views.show_store(context, prometheus=prometheus, check=check)
+        return
     found = context.open(even_beneath=True).status()
     ids = {"head": found.head.id, "verified": found.verified and found.verified.id}
     context.result(plain_data(found) | ids, lambda: _show(found))
@@ -42,6 +47,7 @@ def _show(found: "cowfs.Status") -> None:
     if found.effects:
         say("Effects: ", ", ".join(f"{len(keys):,} {name}" for name, keys in found.effects.items()))
         list_effects(found.open_effects)
+    replica_views.summarise(found.replicas)
     for problem in found.problems:
         say(("Needs attention: ", "red"), problem)
 
