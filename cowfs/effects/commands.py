@@ -77,9 +77,8 @@ class Effects(Once):
         if isinstance(command, str) or not command:
             raise Invalid("The command must be a list of words.", hint='As in ["make", "deploy"].')
         words = [os.fspath(word) for word in command]
-        kept = _Commands(
-            *map(os.fsencode, (self._top / (cwd or "."), check or "", compensate or ""))
-        )
+        folder = os.fsencode(self._top / (cwd or "."))
+        kept = _Commands(folder, os.fsencode(check or ""), os.fsencode(compensate or ""))
         intent = intend(
             *(key, [*map(storable, words)], label, target, run),
             required=required,

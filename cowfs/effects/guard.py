@@ -99,9 +99,9 @@ def _crossing(rows: Rows, branch: str, edit: Edit, here: int, after: Checkpoint)
         lost, _ = trail.apart(rows, [trail.at(rows, reverted)], parents)
         return _Crossing(lost, follows=(here,) if lost else ())
     crossing = _Crossing()
-    if edit.action in ("merge", "pick") and (theirs := _own_ends(rows, [subject])):
-        if gained := trail.apart(rows, theirs, [here])[0]:
-            crossing = _Crossing(gained=gained, follows=(here, *theirs))
+    theirs = _own_ends(rows, [subject]) if edit.action in ("merge", "pick") else []
+    if theirs and (gained := trail.apart(rows, theirs, [here])[0]):
+        crossing = _Crossing(gained=gained, follows=(here, *theirs))
     closing = (subject,) if edit.action == "delete" else edit.closing
     if ends := _own_ends(rows, list(closing)):
         staying = [name for name, _ in rows.items(tables.BRANCH) if name not in closing]

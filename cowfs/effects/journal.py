@@ -85,7 +85,7 @@ def draft(rows: Rows, kind: str, branch: str = "", **fields: Any) -> Entry:
 
 def append(rows: Rows, body: Body, *, new_epoch: bool = False) -> Body:
     last, entry, data = tip(rows), body.entry, _encode(body)
-    if entry.number != last.length + 1 or rows.get(LINK, _place(entry.number)):
+    if entry.number != last.length + 1 or rows.get(LINK, _place(entry.number)) is not None:
         raise Damaged("The effect journal's end is not where it is recorded to be.")
     link = Link(data, blake3(last.hash + data).digest())
     rows.put(LINK, _place(entry.number), link)

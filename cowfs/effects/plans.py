@@ -64,7 +64,7 @@ class Plans:
         """What each branch has left to do. None if there is no plan."""
         with self._store.catalogue.reading(self._workspace) as rows:
             record = planning.load(rows)
-        return record and exact.summarize(record)
+        return exact.summarize(record) if record else None
 
     @staticmethod
     def check_proof(path: File) -> exact.Verified:

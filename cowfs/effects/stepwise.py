@@ -111,7 +111,7 @@ class Stepwise:
     def get(self, key: str) -> Effect | None:
         with self._reading() as rows:
             body = journal.find(rows, names.key(key))
-            return body and journal.shown(rows, body)
+            return journal.shown(rows, body) if body else None
 
     def show(self, key: str) -> Effect:
         """Like `get`, but an unknown key is an error."""
@@ -124,7 +124,7 @@ class Stepwise:
         return self._payload(key, "reply")
 
     def list(self, *, only_open: bool = False) -> builtins.list[Effect]:
-        """Oldest first. The open ones, proposed or owed or in flight, have an index of their own."""
+        """Oldest first. The open ones are those that are proposed, owed or in flight."""
         with self._reading() as rows:
             return journal.effects(rows, only_open=only_open)
 

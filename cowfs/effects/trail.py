@@ -49,7 +49,7 @@ def at(rows: Rows, checkpoint: Checkpoint) -> int:
 
 
 def now(rows: Rows, branch: str) -> datetime:
-    """Later than the branch's head and its trail's last move, even if the clock has stepped back."""
+    """Later than the branch's head and its trail's last move, even if the clock stepped back."""
     head = tables.get_checkpoint(rows, tables.get_branch(rows, branch).head)
     return max(datetime.now(UTC), head.time + TICK, end(rows, branch).since + TICK)
 
