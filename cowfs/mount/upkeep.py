@@ -15,7 +15,7 @@ from cowfs.tree.branch import LiveBranch
 logger = logging.getLogger("cowfs")
 
 _STEP = 1 << 20  # The request loop reports after this much log.
-_TICK = 0.25
+_TICK, _LONGEST_WAIT = 0.25, 10.0
 _SYNC_BYTES, _SYNC_SECONDS, _MAX_UNSYNCED = 8 << 20, 1.0, 64 << 20
 _SEAL_BYTES, _MAX_UNSEALED_BYTES = 256 << 20, 2 << 30
 _SEAL_CHANGES, _MAX_UNSEALED_CHANGES = 50_000, 200_000
@@ -69,8 +69,12 @@ class Upkeep:
             self._sync()
         elif unsynced >= _SYNC_BYTES:
             self._sync_now.set()
+        # Not for ever: the sealer may be waiting for a gc that is itself reading the mount.
+        deadline = monotonic() + _LONGEST_WAIT
         with self._progress:
-            while self._is_far_behind() and not self._failure and not self._stopped:
+            while self._is_far_behind() and not (self._failure or self._stopped):
+                if monotonic() > deadline:
+                    break
                 self._progress.wait(_TICK)
 
     def _is_far_behind(self) -> bool:

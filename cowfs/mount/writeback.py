@@ -187,7 +187,11 @@ class WriteBack:
             if self._sync_each:
                 os.fsync(file)
         except Damaged as error:
-            raise Damaged(f"Cannot write out {quoted(path)}. {error}") from error
+            raise Damaged(
+                f"Cannot write out {quoted(path)}. {error}",
+                hint="Run `cowfs fsck --repair`. If that cannot heal it, delete the file in the "
+                "mount, or roll back to a checkpoint without it.",
+            ) from error
         finally:
             os.close(file)
 

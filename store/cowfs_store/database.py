@@ -1,6 +1,7 @@
 """An LMDB file with checksummed values, since LMDB itself returns damaged ones in silence."""
 
 import os
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,9 @@ from cowfs_store.reserve import Reserve
 _MAP_SIZE = 1 << 36  # Address space only: the file grows with its content.
 _CHECKSUM = 8
 _NEARLY_FULL = 1 << 20
+
+# LMDB refuses a second handle to a file, and a finished transaction keeps the first one open.
+_handles: "weakref.WeakValueDictionary[Path, lmdb.Environment]" = weakref.WeakValueDictionary()
 
 
 def protect(key: bytes, value: bytes) -> bytes:
@@ -32,7 +36,9 @@ class Database:
         self.path = path
         self._reserve = Reserve(path.parent)
         try:
-            self.environment = lmdb.open(
+            if (left_over := _handles.pop(path, None)) is not None:
+                left_over.close()
+            self.environment = _handles[path] = lmdb.open(
                 os.fspath(path),
                 subdir=False,
                 map_size=_MAP_SIZE,
