@@ -58,7 +58,8 @@ def await_journal(store: Store, workspace: str) -> None:
     """
     if not settings.load(store.path, workspace, Section).effects_wait:
         return
-    from cowfs.replica.push import push, seal_mounts
+    from cowfs.replica.push import push
+    from cowfs.replica.schedule import seal_mounts
 
     hint = "or turn the wait off with `cowfs config set replica.effects_wait false`."
     if not (found := replicas(store, workspace)):

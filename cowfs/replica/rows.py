@@ -33,6 +33,25 @@ class Drill(Struct, frozen=True, kw_only=True):
     problem: str | None = None
 
 
+class Pushed(Struct, frozen=True, kw_only=True):
+    name: str
+    objects: int
+    rows: int
+    added_bytes: int
+    seconds: float
+    repaired: int = 0
+    """How many damaged objects of the replica were replaced."""
+
+
+class Pruned(Struct, frozen=True, kw_only=True):
+    name: str
+    dropped_objects: int
+    """Chunks, tree nodes and payloads that the store no longer has a use for."""
+    freed_bytes: int
+    spared: int = 0
+    """Packs and indexes that had to stay, because a clone's own backup builds on them."""
+
+
 class ReplicaRow(Struct, frozen=True, kw_only=True):
     name: str
     link: Link
@@ -54,6 +73,11 @@ class ReplicaRow(Struct, frozen=True, kw_only=True):
     """What the last push that sent anything added."""
     failure: str | None = None
     drill: Drill | None = None
+
+    @property
+    def readable(self) -> str:
+        """The namespace to restore from: a clone has none of its own until it has pushed."""
+        return self.origin if self.origin and not self.pushed_at else self.namespace
 
 
 REPLICA = Table("replica", ReplicaRow)

@@ -1,12 +1,15 @@
 """Destinations for replica tests. Every client gets dummy keys and a loopback endpoint."""
 
+import itertools
 import os
 import secrets
 import socket
 
 import pytest
 
+import cowfs
 from cowfs_store.replica.location import open_backend
+from cowfs_store.replica.vault import Vault
 
 
 @pytest.fixture
@@ -112,3 +115,51 @@ def backend(replica_url):
     backend = open_backend(replica_url)
     backend.prepare()
     return backend
+
+
+@pytest.fixture
+def key_file(tmp_path):
+    (tmp_path / "key").write_text("correct horse\n")
+    return tmp_path / "key"
+
+
+@pytest.fixture
+def add_replica(key_file):
+    """Adds an encrypted replica whose key is cheap to unwrap."""
+
+    def add(workspace, url, name="backup", **options):
+        Vault.init(open_backend(url), passphrase="correct horse", cost=4)
+        return workspace.replicas.add(name, url, key_file=key_file, **options)
+
+    return add
+
+
+@pytest.fixture
+def clone(tmp_path, key_file):
+    """Clones as another machine would: into a new store."""
+    numbers = itertools.count()
+
+    def make(url, **options):
+        number = next(numbers)
+        folder, store = tmp_path / f"clone-{number}", tmp_path / f"store-{number}"
+        return cowfs.Workspace.clone(url, folder, store=store, key_file=key_file, **options)
+
+    return make
+
+
+@pytest.fixture
+def stored():
+    """The sizes of a replica's objects, by name."""
+    return lambda url, kind="": {entry.name: entry.size for entry in open_backend(url).list(kind)}
+
+
+@pytest.fixture
+def spoil():
+    """Flips a bit in the middle of a file."""
+
+    def flip(path):
+        data = bytearray(path.read_bytes())
+        data[len(data) // 2] ^= 1
+        path.write_bytes(data)
+
+    return flip

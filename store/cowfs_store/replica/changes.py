@@ -42,7 +42,7 @@ def unwatch(transaction: lmdb.Transaction, scope: str, watcher: str) -> None:
 
 def noted(transaction: lmdb.Transaction, scope: str, watcher: str) -> Iterator[tuple[bytes, float]]:
     """Each changed row's `table/key`, and when it first changed."""
-    for key, value in _below(transaction, _prefix(scope, watcher)):
+    for key, value in below(transaction, _prefix(scope, watcher)):
         yield key, msgspec.msgpack.decode(value, type=float)
 
 
@@ -59,7 +59,7 @@ def settle(
 
 def raw_rows(transaction: lmdb.Transaction, scope: str) -> Iterator[tuple[bytes, bytes]]:
     """Every row of a scope as `table/key` and its encoded value."""
-    return _below(transaction, f"{scope}/".encode())
+    return below(transaction, f"{scope}/".encode())
 
 
 def raw_row(transaction: lmdb.Transaction, scope: str, key: bytes) -> bytes | None:
@@ -86,10 +86,10 @@ def _prefix(scope: str, watcher: str) -> bytes:
     return f"{scope}/~changed/{watcher}/".encode()
 
 
-def _below(transaction: lmdb.Transaction, prefix: bytes) -> Iterator[tuple[bytes, bytes]]:
+def below(transaction: lmdb.Transaction, prefix: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """The verified values whose keys begin with `prefix`, by the rest of their keys."""
     cursor = transaction.cursor()
-    if cursor.set_range(prefix):
-        for key, stored in cursor:
-            if not key.startswith(prefix):
-                return
-            yield key[len(prefix) :], verified(key, stored)
+    for found, stored in cursor if cursor.set_range(prefix) else ():
+        if not (key := bytes(found)).startswith(prefix):
+            return
+        yield key[len(prefix) :], verified(key, bytes(stored))

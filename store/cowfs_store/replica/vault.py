@@ -136,12 +136,16 @@ class Vault:
 
         A range past the end is `ObjectTruncated`. An empty one makes no request.
         """
+        return self.get_up_to(name, offset, length, length)
+
+    def get_up_to(self, name: str, offset: int, length: int, at_least: int) -> bytes:
+        """As `get_range`, but the object may end once `at_least` bytes have been read."""
         check_range(offset, length)
         if not length:
             return b""
         first, skip = divmod(offset, frames.PAYLOAD)
         content, _ = self._read_frames(name, first, frames.frame_count(skip + length))
-        if len(content) < skip + length:
+        if len(content) < skip + at_least:
             raise ObjectTruncated(self.backend.location, name)
         return content[skip : skip + length]
 

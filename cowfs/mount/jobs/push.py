@@ -1,0 +1,75 @@
+"""Keep a pusher running while the workspace has a replica with a recovery point."""
+
+import fcntl
+import os
+import threading
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING
+
+from cowfs.errors import Error
+from cowfs.mount import channel
+from cowfs.mount.channel import Channel, Gone
+from cowfs.replica import schedule
+from cowfs.replica.schedule import Wake
+
+if TYPE_CHECKING:
+    from cowfs.mount.daemon import Mount
+
+_RESTART_SECONDS = 1.0
+
+
+def start(mount: "Mount") -> None:
+    _Supervisor(mount).start()
+
+
+class _Supervisor:
+    def __init__(self, mount: "Mount") -> None:
+        self._mount, self._store = mount, mount.branch.store
+        self._wake = Wake(bytes(self._store.path), mount.branch.workspace)
+        self._pusher: Channel | None = None
+        self._supervising = False
+        self._lock = threading.Lock()
+
+    def start(self) -> None:
+        self._listener = channel.listen(self._mount.branch.folder / schedule.SOCKET)
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self) -> None:
+        while True:
+            with self._lock, suppress(Gone, Error):
+                if self._pusher:
+                    self._pusher.send(self._wake)
+                elif not self._supervising and self._is_wanted():
+                    self._supervising = True
+                    threading.Thread(target=self._supervise, daemon=True).start()
+            with closing(Channel(self._listener.accept()[0])) as caller, suppress(Gone, Error):
+                self._wake.credentials = self._wake.credentials | caller.request(Wake).credentials
+
+    def _supervise(self) -> None:
+        # The workspace's mounts share one pusher. When its mount ends, another takes over.
+        folder = self._store.path / "replicas"
+        turn = os.open(folder / f"{self._wake.workspace}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(turn, fcntl.LOCK_EX)
+            while pusher := self._spawn():
+                with closing(pusher), suppress(Gone):
+                    pusher.reply(bool)  # It says nothing, so this waits for its end.
+                self._pusher = None
+                self._mount.closed.wait(_RESTART_SECONDS)
+        finally:
+            os.close(turn)
+
+    def _spawn(self) -> Channel | None:
+        with self._lock:
+            process = self._is_wanted() and self._mount.companion.spawn(schedule.serve)
+            if not process:
+                self._supervising = False
+                return None
+            self._pusher = pusher = process[1]
+            with suppress(Gone):
+                pusher.send(self._wake)
+            return pusher
+
+    def _is_wanted(self) -> bool:
+        ended = self._mount.closed.is_set()
+        return not ended and bool(schedule.scheduled(self._store, self._wake.workspace))

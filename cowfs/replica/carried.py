@@ -1,0 +1,83 @@
+"""Which catalogue rows a replica carries, and what they refer to."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import msgspec
+from msgspec import structs
+
+from cowfs.blobs import BLOB
+from cowfs.rows import BRANCH, CHECKPOINT, NAME, TIMELINE, BranchRow, Checkpoint
+from cowfs_store.catalogue import Rows
+from cowfs_store.chunks import Digest
+from cowfs_store.replica import changes
+
+_LOCAL = re.compile(rb"~|counts/|cache|local|replica")
+_BRANCH, _CHECKPOINT, _BLOB = (f"{table.name}/".encode() for table in (BRANCH, CHECKPOINT, BLOB))
+_HISTORY = (_CHECKPOINT, _BLOB, f"{NAME.name}/".encode(), f"{TIMELINE.name}/".encode(), b"note/")
+
+_decode_branch = msgspec.msgpack.Decoder(BranchRow).decode
+_decode_checkpoint = msgspec.msgpack.Decoder(Checkpoint).decode
+
+
+@dataclass
+class Referents:
+    roots: dict[Digest, None] = field(default_factory=dict)
+    """In order, without repeats."""
+    blobs: set[Digest] = field(default_factory=set)
+
+
+def is_carried(key: bytes) -> bool:
+    return not _LOCAL.match(key)
+
+
+def branch_in(key: bytes, value: bytes) -> BranchRow | None:
+    return _decode_branch(value) if key.startswith(_BRANCH) else None
+
+
+def checkpoint_in(key: bytes, value: bytes) -> Checkpoint | None:
+    return _decode_checkpoint(value) if key.startswith(_CHECKPOINT) else None
+
+
+def portable(key: bytes, value: bytes) -> bytes:
+    """The row without what only makes sense on this machine."""
+    if branch := branch_in(key, value):
+        return msgspec.msgpack.encode(structs.replace(branch, id="", sealed=0, path=None))
+    return value
+
+
+def is_forgetting(key: bytes, value: bytes | None) -> bool:
+    """Whether this change takes history away. Only a prune passes such changes on."""
+    if value is None:
+        return key.startswith(_HISTORY)
+    checkpoint = checkpoint_in(key, value)
+    return bool(checkpoint and checkpoint.dropped)
+
+
+def referents(rows: dict[bytes, bytes] | dict[bytes, bytes | None]) -> Referents:
+    found, checkpoints = Referents(), []
+    for key, value in rows.items():
+        if value is None:
+            continue
+        if branch := branch_in(key, value):
+            found.roots[branch.root] = None
+        elif key.startswith(_BLOB):
+            found.blobs.add(bytes.fromhex(key[len(_BLOB) :].decode()))
+        elif (checkpoint := checkpoint_in(key, value)) and not checkpoint.dropped:
+            checkpoints.append(checkpoint)
+    # The current files come first, so that they lie together in the replica's packs.
+    for checkpoint in sorted(checkpoints, key=lambda found: found.time, reverse=True):
+        if checkpoint.root:
+            found.roots[bytes.fromhex(checkpoint.root)] = None
+        if checkpoint.state:
+            found.blobs.add(bytes.fromhex(checkpoint.state))
+    return found
+
+
+def pending(rows: Rows, watcher: str) -> Iterator[tuple[float, Checkpoint | None]]:
+    """When each change that a replica lacks was made, and the checkpoint if it is one."""
+    for key, since in changes.noted(rows.transaction, rows.scope, watcher):
+        value = changes.raw_row(rows.transaction, rows.scope, key)
+        if is_carried(key) and not is_forgetting(key, value):
+            yield since, checkpoint_in(key, value) if value else None

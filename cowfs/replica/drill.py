@@ -1,0 +1,126 @@
+"""Rehearse a restore, from the replica alone, into a store and a folder that are thrown away."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+from msgspec import structs
+
+from cowfs import rows as tables
+from cowfs.errors import Damaged, Error, NotFound
+from cowfs.mount import plain
+from cowfs.mount.plain import Progress, Stamps
+from cowfs.mount.writeback import WriteBack
+from cowfs.replica import cloning, health
+from cowfs.replica.keep import unpushed
+from cowfs.replica.rows import Drill, ReplicaRow, update_replica
+from cowfs.rows import MAIN, Checkpoint
+from cowfs.text import storable
+from cowfs.tree.sealed import SealedTree
+from cowfs_store import disk
+from cowfs_store.replica.archive import Archive
+from cowfs_store.store import Store
+
+
+def drill(
+    store: Store,
+    workspace: str,
+    row: ReplicaRow,
+    test: str | Sequence[str] | None,
+    progress: Progress | None,
+) -> Drill:
+    """A failure of the replica or of the test is recorded and returned, not raised."""
+    with store.catalogue.reading(workspace) as rows:
+        lag, missing = health.gap(rows, row)
+    result = Drill(
+        replica=row.name,
+        ok=False,
+        time=datetime.now(UTC),
+        seconds=0,
+        gap_seconds=lag,
+        missing_checkpoints=missing,
+    )
+    started, restored = time.monotonic(), False
+    # Beside the store: /tmp may be small, or open to others.
+    with (
+        disk.explained("make room for the drill"),
+        tempfile.TemporaryDirectory(prefix="drill-", dir=row.link.home(store.path)) as scratch,
+    ):
+        files, home = Path(scratch) / "files", Path(scratch) / "store"
+        try:
+            head = _restore(store, row, files, home, progress)
+            result = structs.replace(result, checkpoint=head.id, root=head.root)
+            _compare(store, workspace, head)
+            restored = True
+        except Error as error:
+            result = structs.replace(result, problem=storable(f"{error} {error.hint}".strip()))
+        result = structs.replace(result, ok=restored, seconds=time.monotonic() - started)
+        if restored and test:
+            code = _run(test, files, home)
+            problem = f"The restored files failed the test, with status {code}." if code else None
+            result = structs.replace(result, ok=not code, test_returncode=code, problem=problem)
+    with store.catalogue.writing(workspace) as rows:
+        verified = {"verified_at": result.time} if restored else {}
+        update_replica(rows, row.name, drill=result, **verified)
+    return result
+
+
+def _restore(
+    store: Store, row: ReplicaRow, files: Path, home: Path, progress: Progress | None
+) -> Checkpoint:
+    archive = Archive(row.link.open(store.path), row.readable)
+    if (manifest := archive.latest()) is None:
+        raise NotFound(
+            f"Nothing has been pushed to {archive.location}.", "Run `cowfs replica push`."
+        )
+    source = cloning.load(archive, manifest, None)
+    try:
+        isolated, workspace = cloning.clone(source, files, home, lazy=False, progress=progress)
+        with isolated.catalogue.reading(workspace.id) as rows:
+            main = tables.get_branch(rows, MAIN)
+            head = tables.get_checkpoint(rows, main.head)
+        with disk.explained("write the restored files"):
+            files.mkdir()
+            top = os.open(files, plain.FOLDER)
+            try:
+                old, new = (
+                    SealedTree(isolated.forest, r) for r in (workspace.plain_root, main.root)
+                )
+                WriteBack(top, old, new, Stamps(None), progress).run()
+            finally:
+                os.close(top)
+    finally:
+        if Store.exists(home):
+            Store.open(home).close()
+            shutil.rmtree(home)
+    return head
+
+
+def _compare(store: Store, workspace: str, restored: Checkpoint) -> None:
+    with store.catalogue.reading(workspace) as rows:
+        ours = rows.get(tables.CHECKPOINT, restored.id)
+        # A purge changes a checkpoint's root, and the replica only learns of it from a push.
+        if ours and ours.root not in ("", restored.root) and ours.id not in unpushed(rows):
+            raise Damaged(
+                f"Checkpoint {ours.id} was restored with the root {restored.root}, "
+                f"and should have {ours.root}.",
+                hint="Push to a new replica.",
+            )
+
+
+def _run(test: str | Sequence[str], files: Path, home: Path) -> int:
+    words = ["/bin/sh", "-c", test] if isinstance(test, str) else list(test)
+    environment = os.environ | {"PWD": str(files), "COWFS_HOME": str(home)}
+    sys.stderr.flush()
+    try:
+        # The test's output must not mix with the result on stdout.
+        code = subprocess.run(words, cwd=files, env=environment, stdout=2).returncode
+    except OSError:
+        return 127
+    return code if code >= 0 else 128 - code

@@ -1,0 +1,121 @@
+"""The only code that deletes from a replica."""
+
+from collections import defaultdict
+
+from msgspec import structs
+
+from cowfs.errors import Error
+from cowfs.mount.plain import Progress
+from cowfs.replica import carried
+from cowfs.replica.push import Push, pushing
+from cowfs.replica.rows import Pruned, ReplicaRow, update_replica
+from cowfs.replica.walk import walk
+from cowfs_store.chunks import DIGEST_SIZE, Digest
+from cowfs_store.replica.archive import Manifest, Record, pack_name
+from cowfs_store.store import Store
+
+
+def prune(
+    store: Store,
+    workspace: str,
+    row: ReplicaRow,
+    progress: Progress | None = None,
+    *,
+    dry_run: bool = False,
+) -> Pruned:
+    """Make the replica hold what the store holds now, and nothing else."""
+    with pushing(store, workspace, row, progress) as job:
+        if dry_run:
+            return _estimate(job)
+        job.prepare()
+        snapshot = job.snapshot(everything=True)
+        rows = {key: value for key, value in snapshot.rows.items() if value is not None}
+        wanted = carried.referents(rows)
+        sizes = job.archive.own_objects()
+        job.send(wanted)
+        live = _live(store, wanted)
+        dead = _repack(job, live)
+        base = job.ledger.state.base
+        manifest = job.publish(
+            snapshot,
+            dict(rows),
+            keep=lambda raw: raw[:DIGEST_SIZE] in live,
+            prunes=base.prunes + 1 if base else 1,
+        )
+        spared = _sweep(job, manifest)
+        job.finish(snapshot, len(rows))
+        left = sum(job.archive.own_objects().values())
+        stored = left + _borrowed_bytes(job)
+        job.ledger.update(base=structs.replace(manifest, stored_bytes=stored))
+        with store.catalogue.writing(workspace) as catalogue:
+            update_replica(catalogue, row.name, replica_bytes=stored, grew_by=0)
+        freed = max(0, sum(sizes.values()) - left)
+        return Pruned(name=row.name, dropped_objects=dead, freed_bytes=freed, spared=spared)
+
+
+def purge_from(store: Store, workspace: str, row: ReplicaRow) -> str:
+    """Prune, and give the reason why purged data may remain there, if there is one."""
+    try:
+        if row.active and prune(store, workspace, row).spared:
+            return "A clone's backup builds on it. Purge in that clone too, then prune here."
+    except Error as error:
+        return f"{error} When that is put right, run `cowfs replica prune {row.name}`."
+    if row.origin:
+        return "It also holds the workspace that this one was cloned from. Purge there too."
+    return ""
+
+
+def _live(store: Store, wanted: carried.Referents) -> dict[Digest, bool]:
+    """Every object in use, and whether it is in use as a tree node."""
+    live = dict.fromkeys(wanted.blobs, False)
+    for root in wanted.roots:
+        for digest, node in walk(store.objects, root, lambda node: live.get(node, False)):
+            live[digest] = bool(node) or live.get(digest, False)
+    return live
+
+
+def _repack(job: Push, live: dict[Digest, bool]) -> int:
+    """Send again the live objects of every pack that holds anything else. Counts the dead."""
+    by_pack: dict[bytes, list[bytes]] = defaultdict(list)
+    for raw in job.ledger.records():
+        by_pack[Record.decode(raw).pack].append(raw)
+    dead = 0
+    with job.uploading() as upload:
+        for encoded in by_pack.values():
+            records = sorted(map(Record.decode, encoded), key=lambda record: record.offset)
+            kept = [record for record in records if record.digest in live]
+            dead += len(records) - len(kept)
+            if len(kept) < len(records) or any(r.whole > live[r.digest] for r in kept):
+                for digest, *_ in kept:
+                    upload.add(digest, job.verified_entry(digest), whole=live[digest])
+    return dead
+
+
+def _sweep(job: Push, manifest: Manifest) -> int:
+    """Delete what the manifest does not name. Returns how much of it claims have spared."""
+    archive = job.archive
+    needed = {pack_name(Record.decode(raw).pack) for raw in job.ledger.records()}
+    if borrowed := [name for name in needed if not archive.owns(name)]:
+        needed.add(archive.claim(borrowed))
+    needed |= {run.name for run in manifest.runs} | {part.name for part in manifest.parts}
+    needed |= {archive.manifest_name(manifest.sequence), archive.page_name(manifest.sequence)}
+    claimed = archive.claimed_by_others()  # Only now: see `reconcile._borrow`.
+    unneeded = [name for name in archive.own_objects() if name not in needed]
+    for name in unneeded:
+        if name not in claimed:
+            archive.vault.delete(name)
+    return len(claimed.intersection(unneeded))
+
+
+def _borrowed_bytes(job: Push) -> int:
+    records = map(Record.decode, job.ledger.records())
+    return sum(record.size for record in records if record.pack[:8].hex() != job.row.namespace)
+
+
+def _estimate(job: Push) -> Pruned:
+    live = _live(job.store, carried.referents(job.snapshot(everything=True).rows))
+    manifest = job.archive.latest()
+    runs = manifest.runs if manifest else []
+    records = (Record.decode(raw) for run in runs for raw in job.archive.records(run))
+    dead = [record.size for record in records if record.digest not in live]
+    return Pruned(name=job.row.name, dropped_objects=len(dead), freed_bytes=sum(dead))

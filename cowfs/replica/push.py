@@ -1,0 +1,244 @@
+"""Send a replica what it lacks: packs, then indexes and rows, then the manifest."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from msgspec import structs
+
+from cowfs import rows as tables
+from cowfs.errors import Busy, Error
+from cowfs.mount.plain import Meter, Progress
+from cowfs.replica import carried, health
+from cowfs.replica.reconcile import reconcile
+from cowfs.replica.rows import Pushed, ReplicaRow, turn, update_replica
+from cowfs.replica.walk import walk
+from cowfs.text import storable
+from cowfs_store import packs
+from cowfs_store.catalogue import Rows
+from cowfs_store.chunks import Digest
+from cowfs_store.objects import Missing
+from cowfs_store.replica import changes
+from cowfs_store.replica.archive import FORMAT, Archive, Manifest, RowChanges
+from cowfs_store.replica.errors import ObjectDamaged, ObjectExists
+from cowfs_store.replica.lazy import ORIGIN
+from cowfs_store.replica.ledger import Ledger
+from cowfs_store.replica.transfer import Upload
+from cowfs_store.store import Store
+
+_NOTES_AT_ONCE = 2000  # A named checkpoint waits for the catalogue's writer, so keep turns short.
+
+
+@dataclass
+class Snapshot:
+    """The catalogue at one moment."""
+
+    time: float
+    path: bytes
+    root: Digest
+    noted: RowChanges
+    """The rows that have a change note, as they are stored."""
+    rows: RowChanges
+    """Those rows, or all, as a replica carries them."""
+
+
+def push(store: Store, workspace: str, row: ReplicaRow, progress: Progress | None = None) -> Pushed:
+    with pushing(store, workspace, row, progress) as job:
+        return job.run()
+
+
+@contextmanager
+def pushing(
+    store: Store, workspace: str, row: ReplicaRow, progress: Progress | None
+) -> Iterator["Push"]:
+    """Take the replica's turn. A failure is kept for `status` to report."""
+    with turn(store, workspace, row) as row, closing(Ledger(row.link.home(store.path))) as ledger:
+        try:
+            yield Push(store, workspace, row, ledger, progress)
+        except Error as error:
+            if isinstance(error, ObjectDamaged):
+                error.hint = f"`cowfs replica push {row.name} --verify` repairs it from the store."
+            failure = storable(f"{error} {error.hint}".strip())
+            if failure != row.failure:
+                with suppress(Error), store.catalogue.writing(workspace) as rows:
+                    update_replica(rows, row.name, failure=failure)
+            raise
+
+
+class Push:
+    def __init__(
+        self,
+        store: Store,
+        workspace: str,
+        row: ReplicaRow,
+        ledger: Ledger,
+        progress: Progress | None,
+    ) -> None:
+        self.store, self.workspace, self.row = store, workspace, row
+        self.ledger, self.progress = ledger, progress
+        self.archive = Archive(row.link.open(store.path), row.namespace)
+        self.objects = self.pack_bytes = 0
+        self._started = time.monotonic()
+
+    def run(self) -> Pushed:
+        self.prepare()
+        for attempts_left in 2, 1, 0:
+            snapshot = self.snapshot(everything=not self.ledger.state.rows_known)
+            changed = {
+                key: value for key, value in snapshot.rows.items() if self._is_news(key, value)
+            }
+            try:
+                self.send(carried.referents(changed))
+                break
+            except Missing:  # gc may take files that no checkpoint holds, once they have changed.
+                if not attempts_left:
+                    raise
+        if changed or not self.ledger.state.rows_known:
+            self.publish(snapshot, changed)
+        return self.finish(snapshot, len(changed))
+
+    def prepare(self) -> None:
+        with self.store.catalogue.reading(self.workspace) as rows:
+            watched = self.row.link.id in changes.watchers(rows.transaction, self.workspace)
+        if not watched:
+            self.ledger.update(rows_known=False)
+            with self.store.catalogue.writing(self.workspace) as rows:
+                changes.watch(rows.transaction, self.workspace, self.row.link.id)
+                self.row = update_replica(rows, self.row.name, active=True)
+        self.row = reconcile(self.store, self.workspace, self.row, self.archive, self.ledger)
+
+    def snapshot(self, *, everything: bool) -> Snapshot:
+        now, scope = time.time(), self.workspace
+        with self.store.catalogue.reading(scope) as rows:
+            keys = [key for key, _ in changes.noted(rows.transaction, scope, self.row.link.id)]
+            noted = {key: changes.raw_row(rows.transaction, scope, key) for key in keys}
+            found = noted
+            if everything:
+                found = dict.fromkeys(self.ledger.row_keys())
+                found.update(changes.raw_rows(rows.transaction, scope))
+            path, main = tables.get_workspace(rows).path, tables.get_branch(rows, tables.MAIN)
+        portable = {
+            key: value and carried.portable(key, value)
+            for key, value in found.items()
+            if carried.is_carried(key)
+        }
+        return Snapshot(now, path, main.root, noted, portable)
+
+    @contextmanager
+    def uploading(self) -> Iterator[Upload]:
+        with Upload(self.archive, self.ledger, Meter("Pushing", self.progress).add) as upload:
+            yield upload
+        self.objects += upload.objects
+        self.pack_bytes += upload.bytes
+
+    def send(self, wanted: carried.Referents) -> None:
+        with self.uploading() as upload:
+
+            def is_done(node: Digest) -> bool:
+                return upload.holds(node, whole=True)
+
+            for root in wanted.roots:
+                for digest, node in walk(self.store.objects, root, is_done):
+                    if node:
+                        upload.add(digest, node, whole=True)
+                    elif not upload.holds(digest):
+                        upload.add(digest, self.verified_entry(digest))
+            for digest in wanted.blobs:
+                if not upload.holds(digest):
+                    upload.add(digest, self.verified_entry(digest))
+
+    def verified_entry(self, digest: Digest) -> bytes:
+        entry = self.store.objects.entry(digest)
+        packs.decode_entry(digest, entry)
+        return entry
+
+    def publish(
+        self,
+        snapshot: Snapshot,
+        rows: RowChanges,
+        keep: Callable[[bytes], bool] | None = None,
+        **changed: object,
+    ) -> Manifest:
+        """Add to the last manifest or, with `keep`, start afresh from the records it accepts."""
+        archive, ledger, state = self.archive, self.ledger, self.ledger.state
+        now, before = datetime.now(UTC), archive.written
+        base = state.base or Manifest(format=FORMAT, id="", sequence=0, time=now, path=b"")
+        records = list(filter(keep, ledger.records())) if keep else ledger.unlisted()
+        runs = archive.add_records([] if keep else base.runs, records)
+        parts = archive.add_rows([] if keep else base.parts, rows)
+        manifest = structs.replace(
+            base,
+            id=tables.new_id(),
+            sequence=base.sequence + 1,
+            time=now,
+            path=snapshot.path,
+            runs=runs,
+            parts=parts,
+            source_root=snapshot.root,
+            source_bytes=health.source_bytes(self.store, self.row, snapshot.root),
+            stored_bytes=base.stored_bytes + state.unlisted_bytes + archive.written - before,
+        )
+        manifest = structs.replace(manifest, **changed)
+        ledger.update(intent=manifest.id)
+        try:
+            archive.publish(manifest)
+        except ObjectExists:
+            raise Busy(
+                f"Another store has just pushed this workspace to {archive.location}.",
+                hint="Push again: this one then gets a place of its own there.",
+            ) from None
+        ledger.published(manifest, rows, keep)
+        return manifest
+
+    def finish(self, snapshot: Snapshot, row_count: int) -> Pushed:
+        scope, manifest = self.workspace, self.ledger.state.base
+        assert manifest
+        notes = list(snapshot.noted.items())
+        while len(notes) > _NOTES_AT_ONCE:
+            with self.store.catalogue.writing(scope) as rows:
+                self._settle(rows, notes[-_NOTES_AT_ONCE:], snapshot.time)
+            del notes[-_NOTES_AT_ONCE:]
+        added = self.pack_bytes + self.archive.written
+        with self.store.catalogue.writing(scope) as rows:
+            self._settle(rows, notes, snapshot.time)
+            origin = rows.within("").get(ORIGIN, scope)
+            if (
+                origin
+                and origin.link.id == self.row.link.id
+                and origin.namespace == self.row.origin
+            ):
+                # Its own manifest is safe from the origin's prunes.
+                own = structs.replace(origin, namespace=self.row.namespace)
+                rows.within("").put(ORIGIN, scope, own)
+            self.row = update_replica(
+                rows,
+                self.row.name,
+                pushed_at=datetime.fromtimestamp(snapshot.time, UTC),
+                source_root=manifest.source_root,
+                source_bytes=manifest.source_bytes,
+                replica_bytes=manifest.stored_bytes,
+                grew_by=added if self.row.pushed_at else 0,
+                failure=None,
+            )
+        seconds = time.monotonic() - self._started
+        return Pushed(
+            name=self.row.name,
+            objects=self.objects,
+            rows=row_count,
+            added_bytes=added,
+            seconds=seconds,
+        )
+
+    def _is_news(self, key: bytes, value: bytes | None) -> bool:
+        if self.ledger.is_current(key, value):
+            return False
+        return not (carried.is_forgetting(key, value) and self.ledger.has_row(key))
+
+    def _settle(self, rows: Rows, notes: list[tuple[bytes, bytes | None]], since: float) -> None:
+        for key, pushed in notes:
+            same = changes.raw_row(rows.transaction, rows.scope, key) == pushed
+            changes.settle(
+                rows.transaction, rows.scope, self.row.link.id, key, None if same else since
+            )
