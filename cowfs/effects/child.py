@@ -42,6 +42,11 @@ def run(
     inherit: Sequence[int] = (),
     stdin: int | None = None,
 ) -> Output:
+    if not folder.is_dir():  # Anywhere else, a check could give the wrong answer.
+        raise NotStarted(
+            f"The command's folder {quoted(folder)} does not exist.",
+            hint="Mount or restore it, or give the command again from another folder.",
+        )
     try:
         child = subprocess.Popen(
             words,

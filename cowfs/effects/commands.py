@@ -42,6 +42,10 @@ class _Commands(Struct, frozen=True):
     check: bytes = b""
     compensate: bytes = b""
 
+    @property
+    def path(self) -> Path:
+        return Path(os.fsdecode(self.folder))
+
 
 class Effects(Once):
     """`Workspace.effects`: one journal for all branches, which no rollback rewinds."""
@@ -77,8 +81,7 @@ class Effects(Once):
         if isinstance(command, str) or not command:
             raise Invalid("The command must be a list of words.", hint='As in ["make", "deploy"].')
         words = [os.fspath(word) for word in command]
-        folder = os.fsencode(self._top / (cwd or "."))
-        kept = _Commands(folder, os.fsencode(check or ""), os.fsencode(compensate or ""))
+        kept = self._given(cwd, check, compensate)
         intent = intend(
             *(key, [*map(storable, words)], label, target, run),
             required=required,
@@ -88,11 +91,17 @@ class Effects(Once):
         )
         return self._run(intent, words, kept, timeout, wait, echo)
 
-    def check(self, key: str, command: str | None = None, *, wait: Span = DEFAULT_WAIT) -> Effect:
+    def check(
+        self,
+        key: str,
+        command: str | None = None,
+        *,
+        cwd: Word | None = None,
+        wait: Span = DEFAULT_WAIT,
+    ) -> Effect:
         """Settle an unknown effect with `command`, or with the check that it was run with."""
-        effect, kept = self.show(key), self._commands(key) or _Commands(os.fsencode(self._top))
-        kept = structs.replace(kept, check=os.fsencode(command)) if command else kept
-        if effect.state == "unknown" and not kept.check:
+        kept = self._given(cwd, command) if command else self._commands(key)
+        if self.show(key).state == "unknown" and not (kept and kept.check):
             raise Unsettled(f"Effect {key!r} has no check.", hint=names.how_to_settle(key))
         deadline = time.monotonic() + seconds(wait)
         return self._await_outcome(key, self._checker(key, kept, None), deadline)
@@ -104,6 +113,7 @@ class Effects(Once):
         rolled_back: bool = False,
         done: bool = False,
         token: int | None = None,
+        cwd: Word | None = None,
         echo: bool = False,
     ) -> list[Effect]:
         """Take effects back, newest first, each by an effect of its own. A failure stops it.
@@ -123,7 +133,7 @@ class Effects(Once):
                 raise unsettled(effect)
             if effect.state not in ("confirmed", "compensated"):
                 raise Refused(f"Effect {effect.key!r} is {effect.state}.", "It needs no undoing.")
-            kept = self._commands(effect.key) or _Commands(os.fsencode(self._top))
+            kept = (None if action else self._commands(effect.key)) or self._given(cwd)
             stored = ["/bin/sh", "-c", os.fsdecode(kept.compensate)] if kept.compensate else None
             undo = None if done else action or stored
             by_hand = done or (effect.key in keys and not body.has("commands"))
@@ -182,8 +192,7 @@ class Effects(Once):
                     child.pass_on(2, output.stderr)
             else:
                 with holders.inheritable(holder) as fd:
-                    folder = self._folder(kept)
-                    about = intent.undoes or key
+                    folder, about = kept.path, intent.undoes or key
                     output = child.run(words, folder, about, timeout=limit, echo=echo, inherit=[fd])
                 reply, status = payloads.encode(output, "reply"), output.returncode
                 if status == 0:
@@ -196,13 +205,17 @@ class Effects(Once):
     def _checker(self, key: str, kept: _Commands | None, timeout: float | None) -> Check | None:
         if kept is None or not kept.check:
             return None
-        words, folder = ["/bin/sh", "-c", os.fsdecode(kept.check)], self._folder(kept)
+        words, folder = ["/bin/sh", "-c", os.fsdecode(kept.check)], kept.path
 
         def ask() -> bool | None:
             found = child.run(words, folder, key, timeout=timeout, stdin=subprocess.DEVNULL)
             return {0: True, 1: False}.get(found.returncode)
 
         return ask
+
+    def _given(self, cwd: Word | None, *scripts: str | None) -> _Commands:
+        folder = os.fsencode(self._top / (cwd or "."))
+        return _Commands(folder, *(os.fsencode(script or "") for script in scripts))
 
     def _commands(self, key: str) -> _Commands | None:
         try:
@@ -212,11 +225,6 @@ class Effects(Once):
         except NotFound:
             return None
         return msgspec.convert(payloads.decode(data), _Commands | None) if data else None
-
-    def _folder(self, kept: _Commands) -> Path:
-        """A rollback may have removed the folder that the command ran in."""
-        folder = Path(os.fsdecode(kept.folder))
-        return folder if folder.is_dir() else self._top
 
 
 def _as_output(reply: object) -> Output:

@@ -12,7 +12,7 @@ from cowfs.effects import journal, names, planning, steps, trail
 from cowfs.effects.edit import Edit
 from cowfs.effects.journal import Body
 from cowfs.effects.records import Effect
-from cowfs.errors import Refused
+from cowfs.errors import Damaged, Refused
 from cowfs.rows import Checkpoint
 from cowfs_store.catalogue import Rows
 
@@ -41,6 +41,14 @@ def admit(rows: Rows, branch: str, edit: Edit, before: Checkpoint, after: Checkp
     """
     if edit.action == "restore":
         return Verdict()
+    try:
+        return _admit(rows, branch, edit, before, after)
+    except Damaged as error:
+        hint = "See `cowfs fsck`. `cowfs restore REF .` brings files back without the journal."
+        raise Damaged(error.message, hint) from error
+
+
+def _admit(rows: Rows, branch: str, edit: Edit, before: Checkpoint, after: Checkpoint) -> Verdict:
     here = trail.end(rows, branch)
     moment = max(datetime.now(UTC), before.time + trail.TICK, here.since + trail.TICK)
     if edit.action in ("revert", "merge", "pick") and after.time > before.time:

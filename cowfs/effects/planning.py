@@ -10,6 +10,7 @@ import msgspec
 
 from cowfs.effects import exact, trail
 from cowfs.effects.edit import Edit
+from cowfs.effects.exact.workflow import leaf_of
 from cowfs.errors import Error, Invalid, Refused
 from cowfs.rows import Checkpoint
 from cowfs_store import disk
@@ -85,12 +86,23 @@ def admit(rows: Rows, branch: str, edit: Edit, target: Checkpoint, moment: datet
         version = next((version for _, version in earlier), 0)
         record = exact.checkpoint(record, target.id, target.branch, version)
     request = _request(branch, edit, target.id)
-    if edit.force and isinstance(
+    consents = edit.force or (edit.action == "rollback" and _is_retry(record, branch, target.id))
+    if consents and isinstance(
         request, exact.RestoreReplace | exact.MergeSelect | exact.DeleteBranch
     ):
         request = exact.waived(record, request, record.owner)
     save(rows, require(exact.edit(record, request)), moment)
     return True
+
+
+def _is_retry(record: exact.Record, branch: str, checkpoint: str) -> bool:
+    """`rewind` also covers a rollback that leaves the work as it is, however often it is made."""
+    point = record.checkpoints[checkpoint]
+    then, now = (
+        record.remaining(point.stint, point.calls),
+        record.remaining(leaf_of(record, branch)),
+    )
+    return "rewind" in record.waive and then == now
 
 
 def _request(branch: str, edit: Edit, target: str) -> exact.Request:

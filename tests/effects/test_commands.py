@@ -1,6 +1,8 @@
 """`cowfs effect` and `cowfs lease`, with real processes."""
 
+import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -95,3 +97,19 @@ def test_a_script_goes_step_by_step_and_its_text_stays_text(plain_ws):
     )
     assert "status 3" in done.stdout and "ch_81" in done.stdout and "[b]" in done.stdout
     assert "\x1b" not in done.stdout + done.stderr
+
+
+def test_a_check_is_never_run_in_another_folder(plain_ws):
+    (plain_ws.path / "job").mkdir()
+    plain_ws.effects.run("k", ["false"], check="test -e ledger", cwd="job")
+    (plain_ws.path / "job").rmdir()
+    with pytest.raises(cowfs.NotStarted, match="job"):
+        plain_ws.effects.check("k")
+    assert states(plain_ws) == {"k": "unknown"}
+
+
+def test_the_manuals_commands_run_as_printed(plain_ws):
+    manual = (Path(__file__).parents[2] / "docs" / "effects.md").read_text()
+    done = sh("".join(re.findall(r"```sh\n(.*?)```", manual, re.S)), plain_ws.path)
+    assert "files rolled back" in done.stdout and "this is a replay" in done.stderr
+    assert states(plain_ws) == dict.fromkeys(["invoice:42", "pay:42", "migrate:12"], "confirmed")

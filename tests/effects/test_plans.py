@@ -121,3 +121,13 @@ def test_a_bad_plan_file_is_named_and_changes_nothing(plain_ws, release):
     with pytest.raises(cowfs.Invalid, match="Cannot read"):
         plain_ws.plan.set(release.parent)
     assert plain_ws.effects.entries() == []
+
+
+def test_rewind_lets_a_step_be_retried_but_not_drop_work_twice(plain_ws, release):
+    plain_ws.plan.set(release)
+    start = plain_ws.checkpoint("start")
+    for _ in range(3):
+        plain_ws.rollback(start)
+    act(plain_ws, "approve")
+    with pytest.raises(cowfs.Refused, match="has not waived"):
+        plain_ws.rollback(start)

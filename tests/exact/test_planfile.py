@@ -102,5 +102,5 @@ def test_the_manual_shows_working_plans_and_a_real_refusal():
     first, extension = re.findall(r"```toml\n(.*?)```", manual, re.DOTALL)
     record = exact.set_plan(exact.parse_plan(first), "main").require()
     refusal = exact.edit(record, exact.ForkParallel("main", "side"))
-    assert f"{refusal.message} {refusal.hint}" in " ".join(manual.split())
+    assert f"{refusal.message} hint: {refusal.hint}" in " ".join(manual.split())
     assert exact.edit(record, exact.Extend("main", exact.parse_plan(extension, extends=record))).ok

@@ -128,7 +128,7 @@ def fail(context: Context, key: str, note: str) -> None:
 @click.option("--check", "script", metavar="CMD", help="Instead of the check it was run with.")
 def check(context: Context, key: str, script: str | None) -> None:
     """Settle an unknown effect by running its check."""
-    _report(context, context.open().effects.check(key, script))
+    _report(context, context.open().effects.check(key, script, cwd=context.path(".")))
 
 
 @command(
@@ -146,7 +146,9 @@ def compensate(context: Context, words: tuple[str, ...], **options: Any) -> None
     if not keys and not options["rolled_back"]:
         raise click.UsageError("Name an effect, or pass --rolled-back.")
     effects = context.open().effects
-    found = effects.compensate(*keys, action=action or None, echo=not context.json, **options)
+    found = effects.compensate(
+        *keys, action=action or None, cwd=context.path("."), echo=not context.json, **options
+    )
     context.result({"effects": found}, lambda: _lines(found, "There is nothing to compensate."))
 
 

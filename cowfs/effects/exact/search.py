@@ -6,6 +6,7 @@ Which outcomes are live never depends on the policy. Sets are bit masks.
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from cowfs.effects.exact import limits
 from cowfs.effects.exact.policy import Labels
@@ -23,7 +24,7 @@ class Search:
         self._verdicts: dict[tuple[int, int, Labels], bool] = {}
         # Only `allow` sees order; for the other clauses the processed calls fix the state.
         self._ordered = problem.policy.allow is not None
-        self._steps: list[list[tuple[int, int, int, str]]] = []
+        self._steps: list[dict[int, tuple[int, int, str, Iterable[tuple[int, int]]]]] = []
         self._whole: list[int] = []
         self._holders: dict[int, dict[int, int]] = defaultdict(lambda: defaultdict(int))
         self._calls_of: dict[str, int] = defaultdict(int)
@@ -33,13 +34,13 @@ class Search:
             for call in outcome:
                 self._calls_of[call.action] |= bits.setdefault(call.id, 1 << len(bits))
         for index, outcome in enumerate(problem.contract):
-            steps = []
+            steps = {}
             for call in outcome:
                 after = sum(bits[id] for id in call.after)
-                steps.append((bits[call.id], after, call.id, call.action))
+                steps[bits[call.id]] = after, call.id, call.action, self._holders[call.id].items()
                 self._holders[call.id][after] |= 1 << index
             self._steps.append(steps)
-            self._whole.append(sum(step[0] for step in steps))
+            self._whole.append(sum(steps))
 
     def safe(self) -> bool:
         """Whether every outcome can stay possible until a call rules it out."""
@@ -77,9 +78,20 @@ class Search:
         """Find a good next call for `outcome`, and return all the outcomes that it serves."""
         if self._whole[outcome] == done:
             return 1 << outcome
-        undone = ~done
-        for bit, after, call, action in self._steps[outcome]:
-            if bit & done or after & undone:
+        steps, undone = self._steps[outcome], ~done
+        left = self._whole[outcome] & undone
+        while left:
+            bit = left & -left
+            left ^= bit
+            after, call, action, holders = steps[bit]
+            if after & undone:
+                continue
+            still_live = 0
+            for awaited, outcomes in holders:
+                if not awaited & undone:
+                    still_live |= outcomes & live
+            # In a long search most calls lead to a state that is known to be bad.
+            if not self._ordered and self._verdicts.get((done | bit, still_live, ())) is False:
                 continue
             later = history
             if action not in self._logged and not self._calls_of[action] & done:
@@ -87,10 +99,6 @@ class Search:
                 if self._problem.policy.objection(history, label):
                     continue
                 later = (*history, label)
-            still_live = 0
-            for awaited, holders in self._holders[call].items():
-                if not awaited & undone:
-                    still_live |= holders & live
             if self._good((*prefix, call), done | bit, still_live, later):
                 return still_live
         return 0
