@@ -1,5 +1,6 @@
 """Making, listing and deleting branches."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -14,17 +15,20 @@ from cowfs.api.reopening import Reopening
 from cowfs.api.restoring import DryRun, Restoring
 from cowfs.api.session import Ref
 from cowfs.effects import guard
+from cowfs.effects.planning import certifying
 from cowfs.errors import Busy, Error, Invalid, Refused
 from cowfs.fuse import device
 from cowfs.history import branches, refs
 from cowfs.history.sizes import growth
 from cowfs.mount import table
-from cowfs.mount.owner import Remote
+from cowfs.mount.owner import Owner, Remote
 from cowfs.mount.service import Seal, State, TakeCheckpoint
 from cowfs.rows import MAIN, BranchRow, Checkpoint, Label
 from cowfs.tree.sealed import SealedTree
 
 __all__ = ["BranchInfo"]
+
+logger = logging.getLogger("cowfs")
 
 
 class BranchInfo(Struct, frozen=True, kw_only=True):
@@ -117,14 +121,21 @@ class Branching(Reopening, Restoring):
         edit = guard.Edit("delete", force, rule, doomed.branch)
 
         def end(rehearse: bool) -> Checkpoint:
-            with suppress(DryRun), self._store.catalogue.writing(self.id) as rows:
+            with (
+                certifying(self.store),
+                suppress(DryRun),
+                self._store.catalogue.writing(self.id) as rows,
+            ):
                 last = tables.get_checkpoint(rows, tables.get_branch(rows, doomed.branch).head)
-                if not branches.is_view(doomed.branch):
-                    guard.admit(rows, doomed.branch, edit, last, last)
+                view = branches.is_view(doomed.branch)
+                verdict = (
+                    guard.Verdict() if view else guard.admit(rows, doomed.branch, edit, last, last)
+                )
                 if rehearse:
                     raise DryRun
                 label = Label(kind="deleted", message=f"delete branch {doomed.branch}")
                 last = branches.end_branch(rows, doomed.branch, label)
+                _warn_of(verdict)
             return last
 
         if dry_run or doomed.mounted:  # A refusal must leave it mounted.
@@ -135,28 +146,29 @@ class Branching(Reopening, Restoring):
             return end(rehearse=False)
 
     def _add_fork(self, name: str, from_: Ref | None, edit: guard.Edit) -> None:
-        if from_ is None and branches.is_view(self.branch):
-            from_ = "@"
-        with self._owner():
-            base = self._saved_for("fork") if from_ is None else self._resolve(from_)
-            parent = self.branch
+        """With nothing new to save, it is one request to the mount and one catalogue commit."""
+        parent = self.branch
+        if branches.is_view(parent):
+            parent, from_ = MAIN, from_ or self.head
+        with self._owner() as owner:
+            base = self._saved_for("fork", owner) if from_ is None else self._resolve(from_)
             # The shared lock keeps gc from sweeping a base that it has already found unused.
             with self._store.objects.writing(), self._store.catalogue.writing(self.id) as rows:
-                row = tables.get_branch(rows, parent)
-                parent = row.parent if row.parent and branches.is_view(parent) else parent
-                base, head = branches.kept(rows, base.id), tables.get_checkpoint(rows, row.head)
+                head = base = branches.kept(rows, base.id)
+                if from_ is not None:
+                    head = tables.get_checkpoint(rows, tables.get_branch(rows, parent).head)
                 branches.add_branch(rows, name, base, parent, edit.group, tree=self._tree(base))
-                guard.admit(rows, parent, edit, head, base)
+                verdict = guard.admit(rows, parent, edit, head, base)
+        _warn_of(verdict)
 
-    def _saved_for(self, action: str) -> Checkpoint:
+    def _saved_for(self, action: str, owner: Owner) -> Checkpoint:
         """A sealed checkpoint of the files as they are now. It is `@`, if nothing has changed."""
         label = Label(kind="before", message=f"saved for a {action}")
-        with self._owner() as owner:
-            taken = owner.ask(TakeCheckpoint(label, only_if_changed=True), Checkpoint)
-            with self._rows() as rows:
-                if sealed := rows.get(tables.CHECKPOINT, taken.id):
-                    return sealed
-            self._seal()
+        taken = owner.ask(TakeCheckpoint(label, only_if_changed=True), Checkpoint)
+        with self._rows() as rows:
+            if sealed := rows.get(tables.CHECKPOINT, taken.id):
+                return sealed
+        owner.ask(Seal(), State)
         with self._rows() as rows:
             return tables.get_checkpoint(rows, taken.id)
 
@@ -230,3 +242,9 @@ class Branching(Reopening, Restoring):
             bytes=totals[1] + more.bytes,
             own_bytes=own,
         )
+
+
+def _warn_of(verdict: guard.Verdict) -> None:
+    if verdict.effects:
+        keys = ", ".join(repr(effect.key) for effect in verdict.effects)
+        logger.warning("These outside effects stay in force, without their files: %s.", keys)

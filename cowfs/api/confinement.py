@@ -6,6 +6,7 @@ its parent's code.
 
 import os
 import shutil
+import signal
 import subprocess
 from collections.abc import Sequence
 from functools import cache
@@ -17,7 +18,7 @@ from cowfs.rows import MAIN
 from cowfs.text import printable, quoted
 
 _WHOLE_MACHINE = ("--dev-bind", "/", "/")
-_TERMINAL_SIGNALS = "INT,QUIT"
+_STOPPING = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP)
 
 
 def confine(workspace: Session, words: Sequence[str], cwd: Path) -> tuple[list[str], Path]:
@@ -31,10 +32,11 @@ def confine(workspace: Session, words: Sequence[str], cwd: Path) -> tuple[list[s
             hint="Create it again: a fork runs at that path.",
         )
     inside = home / os.fsdecode(workspace._relative(cwd))
-    # Ctrl-C is for the command. If bubblewrap died of it too, it would kill the command at once.
-    outer = ["/usr/bin/env", f"--ignore-signal={_TERMINAL_SIGNALS}", _bubblewrap()]
+    # These are for the command. If bubblewrap died of one too, it would kill the command at once.
+    heeded = ",".join(s.name for s in _STOPPING if signal.getsignal(s) != signal.SIG_IGN)
+    outer = ["/usr/bin/env", f"--ignore-signal={heeded}", _bubblewrap()]
     mounts = [*_WHOLE_MACHINE, "--bind", str(top), str(home), "--chdir", str(inside)]
-    inner = ["/usr/bin/env", f"--default-signal={_TERMINAL_SIGNALS}", "--"]
+    inner = ["/usr/bin/env", f"--default-signal={heeded}", "--"]
     if "=" in words[0]:  # env would take it for a variable.
         inner += ["/bin/sh", "-c", 'exec "$@"', "sh"]
     return [*outer, "--die-with-parent", *mounts, "--", *inner, *words], Path("/")

@@ -151,7 +151,8 @@ class Merging(Branching):
                 rehearsal = self._advance(advance, edit, True, conflicts)
                 if dry_run:
                     return rehearsal
-                tip = other._saved_for(edit.action)
+                with other._owner() as owner:
+                    tip = other._saved_for(edit.action, owner)
                 if tip.root != theirs.root.hex():  # It is still being written.
                     advance, conflicts = merged(tip)
             with self._rows() as rows:

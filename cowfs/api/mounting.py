@@ -70,14 +70,21 @@ class Mounting(Session):
         the mount process and the call never returns; `announce` then prints JSON when ready.
         """
         folder = places.resolved(path)
+        crashed = None
         if not places.find(folder, store):
             creation.check_new(folder, places.store_path(store))
+            crashed = places.last_fork_at(folder, store)
         device.require()
-        workspace = cls.init(folder, store=store, progress=progress)
+        if crashed and not cls(crashed).mounted:
+            workspace = cls(crashed, progress)
+            options = structs.replace(workspace._options(), folder=bytes(folder))
+        else:
+            workspace = cls.init(folder, store=store, progress=progress)
+            options = workspace._options()
         wanted = structs.replace(
-            workspace._options(), allow_other=allow_other, foreground=foreground, announce=announce
+            options, allow_other=allow_other, foreground=foreground, announce=announce
         )
-        with stepping_out(workspace.path):
+        with stepping_out(Path(os.fsdecode(wanted.folder))):
             workspace._mount(wanted)
         return workspace
 

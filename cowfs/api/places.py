@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 from cowfs import rows as tables
 from cowfs.errors import NotAWorkspace, Refused
 from cowfs.mount import table
+from cowfs.mount.service import SOCKET
 from cowfs.rows import WorkspaceRow
 from cowfs.text import quoted
 from cowfs_store.store import Store
@@ -79,6 +80,28 @@ def find(path: PathLike, store: PathLike | None) -> Place | None:
     above = [row for row in workspace_rows(opened) if path.is_relative_to(row.folder)]
     nearest = max(above, key=lambda row: len(row.path), default=None)
     return Place(opened, nearest, tables.MAIN, nearest.folder) if nearest else None
+
+
+def last_fork_at(folder: Path, store: PathLike | None) -> Place | None:
+    """The fork that was mounted at an empty folder until a crash or a power cut."""
+    home = store_path(store)
+    if (
+        not Store.exists(home)
+        or not (folder.is_dir() and os.access(folder, os.R_OK))
+        or os.listdir(folder)
+    ):
+        return None
+    opened = Store.open(home)
+    for workspace in workspace_rows(opened):
+        with opened.catalogue.reading(workspace.id) as rows:
+            for fork in rows.values(tables.BRANCH):
+                # An unmount removes the socket.
+                if (
+                    fork.path == bytes(folder)
+                    and (tables.branch_folder(opened, fork) / SOCKET).exists()
+                ):
+                    return Place(opened, workspace, fork.name, folder)
+    return None
 
 
 def require(path: PathLike, store: PathLike | None) -> Place:

@@ -1,5 +1,6 @@
 """Going back: rollback and restore."""
 
+import logging
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,8 +12,8 @@ from msgspec import Struct, structs
 from cowfs import rows as tables
 from cowfs.api.places import PathLike
 from cowfs.api.session import Ref, Session
-from cowfs.effects import guard
-from cowfs.errors import Invalid, NotFound
+from cowfs.effects import Effect, guard
+from cowfs.errors import Damaged, Invalid, NotFound
 from cowfs.history.changes import Change, changes
 from cowfs.history.restore import restore
 from cowfs.history.soundness import require_readable
@@ -33,7 +34,7 @@ class Outcome(Struct, frozen=True, kw_only=True, dict=True):
     saved: Checkpoint | None
     """The state that was replaced, now `@saved`. None in a dry run."""
     head: Checkpoint
-    effects: tuple[object, ...] = ()
+    effects: tuple[Effect, ...] = ()
     """Outside effects that stay in force although the files went back."""
     conflicts: tuple[str, ...] = ()
     stale: tuple[Process, ...] = ()
@@ -44,7 +45,11 @@ class Outcome(Struct, frozen=True, kw_only=True, dict=True):
     @cached_property
     def changes(self) -> list[Change]:
         """Worked out when first asked for."""
-        return changes(*self.__dict__["trees"])
+        try:
+            return changes(*self.__dict__["trees"])
+        except Damaged as error:  # The rollback has happened by now, and must not seem to fail.
+            logging.getLogger("cowfs").warning("The changes cannot be listed. %s", error)
+            return []
 
     @cached_property
     def state(self) -> bytes | None:

@@ -1,5 +1,6 @@
 """The life of a branch in the catalogue: its birth, and an end that loses no work."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from itertools import count
 
@@ -75,8 +76,13 @@ def rivals(rows: Rows, member: BranchRow) -> list[BranchRow]:
     ]
 
 
-def close_branch(rows: Rows, name: str, winner: str) -> Checkpoint:
-    """End a rival that was not picked. Its last files stay, as the checkpoint `NAME.closed`."""
+def close_group(rows: Rows, winner: str, losers: Sequence[str]) -> tuple[Checkpoint, ...]:
+    """The winner lives on as an ordinary branch. Each loser's files stay, as `NAME.closed`."""
+    rows.put(tables.BRANCH, winner, structs.replace(tables.get_branch(rows, winner), group=None))
+    return tuple(_close(rows, name, winner) for name in losers)
+
+
+def _close(rows: Rows, name: str, winner: str) -> Checkpoint:
     stem = name.encode()[:180].decode(errors="ignore") + ".closed"
     names = (stem if number == 1 else f"{stem}{number}" for number in count(1))
     free = next(n for n in names if not (rows.get(tables.NAME, n) or rows.get(tables.BRANCH, n)))

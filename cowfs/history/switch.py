@@ -10,11 +10,11 @@ from msgspec import Struct, structs
 
 from cowfs import rows as tables
 from cowfs.effects import guard
-from cowfs.errors import Busy, Refused
-from cowfs.history.branches import close_branch, is_view, kept
+from cowfs.errors import Busy, Damaged, Refused
+from cowfs.history.branches import close_group, is_view, kept
 from cowfs.history.diff import real_deltas
 from cowfs.history.restore import carry
-from cowfs.history.soundness import require_readable
+from cowfs.history.soundness import departing, require_readable
 from cowfs.rows import Checkpoint, Label
 from cowfs.tree.branch import LiveBranch
 from cowfs.tree.sealed import SealedTree
@@ -68,25 +68,33 @@ def switch(
     new = _destination(branch, request.to)
     if isinstance(request.to, Return) and not request.edit.force:
         require_readable(old, new, request.to.checkpoint)
-    transition = Transition(branch.files.nodes, old, new)
+    try:
+        transition = Transition(branch.files.nodes, old, new)
+    except Damaged:
+        readable = departing(old, new, force=request.edit.force)
+        transition = Transition(branch.files.nodes, readable, new)
     if prepare:
         prepare(transition)
     next_inode = max(branch.files.layer.next_inode, new.next_inode())
     with store.publishing(branch.workspace) as rows:
         row = tables.get_branch(rows, branch.name)
         saved = tables.get_checkpoint(rows, row.head)
-        if saved.root != old.root.hex():
-            label = Label(kind="saved", message=f"saved before {request.edit.action}")
+        edit = request.edit
+        if saved.root != old.root.hex() or (
+            edit.action != "restore" and guard.acted_since(rows, branch.name, saved)
+        ):
+            label = Label(kind="saved", message=f"saved before {edit.action}")
             saved = tables.new_checkpoint(label, branch.name, (saved,), old.root)
             tables.add_checkpoint(rows, saved)
         head = _new_head(rows, request.to, saved, branch.name, new)
-        verdict = guard.admit(rows, branch.name, request.edit, saved, head)
+        verdict = guard.admit(rows, branch.name, edit, saved, head)
         if head.id != saved.id:  # Or a repeated rollback would lose the way forward.
             row = structs.replace(row, saved=saved.id)
         row = structs.replace(row, head=head.id, root=new.root, next_inode=next_inode)
         rows.put(tables.BRANCH, branch.name, row)
-        edit = request.edit
-        closed = tuple(close_branch(rows, rival, edit.subject or "") for rival in edit.closing)
+        closed = (
+            close_group(rows, edit.subject or "", edit.closing) if edit.action == "pick" else ()
+        )
     transition.apply()
     branch.install(row, head, new)
     return Switched(saved, head, verdict, closed=closed), transition

@@ -143,7 +143,7 @@ def test_pick_onto_a_moved_parent_keeps_the_rivals_work(main, project):
     assert main.branch_names() == ["main", "try-1", "unrelated"]
     assert text_in(main.fork("try-2", from_="try-2.closed"), "@", "poem").startswith("fix 2")
     with pytest.raises(cowfs.Invalid, match="no group"):
-        main.pick("try-2")
+        main.pick("try-1")
 
 
 def test_a_deleted_branch_can_come_back_and_a_namesake_starts_afresh(main):

@@ -8,10 +8,12 @@ import re
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import cowfs
+from cowfs.fuse import device
 from support import BIN, cli, cli_json, eventually, kill, sh, texts, write
 
 
@@ -63,6 +65,35 @@ def test_commands_inside_address_the_fork_and_cannot_mistake_it_for_main(plain_w
     assert fork.run(["no-such-program"], capture=True).returncode == 127
 
 
+def test_rivals_run_at_the_same_time_and_at_the_same_path(ws, project, tmp_path):
+    attempts = [ws.fork(f"try-{n}", group="fix") for n in range(3)]
+    script = f"""echo $0 >{project}/answer; touch {tmp_path}/$0.ready
+        until [ $(ls {tmp_path}/*.ready | wc -l) = 3 ]; do sleep 0.05; done; cat answer"""
+
+    def attempt(fork):
+        return fork.run(["timeout", "60", "sh", "-c", script, fork.branch], capture=True).stdout
+
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(attempt, attempts)) == [b"try-0\n", b"try-1\n", b"try-2\n"]
+    ws.pick(attempts[1])
+    assert texts(project) == {"answer": "try-1\n"}
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_command_in_a_fork_can_clean_up_after_a_signal(plain_ws, project, number):
+    plain_ws.fork("b")
+    script = f"""trap 'sleep 0.2; echo tidy >f; exit 7' {number:d}; echo ready
+        for tick in $(seq 600); do sleep 0.05; done"""
+    words = [BIN / "cowfs", "run", "--branch", "b", "--", "sh", "-c", script]
+    with subprocess.Popen(
+        words, cwd=project, stdout=subprocess.PIPE, start_new_session=True
+    ) as run:
+        run.stdout.readline()
+        run.send_signal(number)
+    assert cli("cat", "b", "f", cwd=project).stdout == "tidy\n"
+    assert run.returncode == 7
+
+
 def test_forks_that_each_ran_git_status_and_pytest_merge_cleanly(project):
     test = "import a, b\ndef test(): assert a.x + b.x"
     write(project, {"a.py": "x = 1\n", "b.py": "x = 1\n", "test_it.py": test})
@@ -86,6 +117,9 @@ def test_a_crashed_fork_reopens_with_every_write(plain_ws, project, tmp_path):
     kill(fork.pid)
     cli("mount", "--branch", "b", cwd=project)
     assert texts(tmp_path / "fork") == {"work": "never synced"}
+    kill(fork.pid)
+    device.unmount(tmp_path / "fork", dead=True)  # As a reboot would.
+    assert cowfs.Workspace.mount(tmp_path / "fork").branch == "b"
     with pytest.raises(cowfs.Refused, match="already mounted"):
         plain_ws.mount_branch("b", tmp_path / "elsewhere")
     fork.unmount()

@@ -1,6 +1,7 @@
+from pathlib import Path
+
 import click
 
-import cowfs
 from cowfs_cli import output, views
 from cowfs_cli.context import Context, command, dry_run_option
 from cowfs_cli.merge_options import complete_branch, journal_options
@@ -25,7 +26,7 @@ def list_(context: Context) -> None:
             f"{info.files:,}",
             output.size(info.bytes),
             output.size(info.own_bytes),
-            _place(info),
+            _place(info.path, info.mounted, info.read_only),
         ]
         for info in found
     ]
@@ -52,8 +53,6 @@ def delete(context: Context, name: str, force: bool, rule: str | None, dry_run: 
     context.result({"branch": name, "saved": None if dry_run else last.id}, show)
 
 
-def _place(info: "cowfs.BranchInfo") -> str:
-    if info.path is None:
-        return ""
-    state = " (read-only)" if info.read_only else ""
-    return f"{info.path}{state if info.mounted else ' (not mounted)'}"
+def _place(path: Path | None, mounted: bool, read_only: bool) -> str:
+    state = " (read-only)" if read_only else ""
+    return f"{path}{state if mounted else ' (not mounted)'}" if path else ""

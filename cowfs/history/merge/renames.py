@@ -79,7 +79,8 @@ def _edited(removed: Files, added: Files) -> dict[bytes, bytes]:
                 scores.append((-score, _name(old) != _name(new), old, new))
     moves: dict[bytes, bytes] = {}
     for _, _, old, new in sorted(scores):
-        if old not in moves and added.pop(new, None):
+        if old not in moves and new in added:
+            del added[new]
             moves[old] = new
     return moves
 
