@@ -28,14 +28,14 @@ from cowfs_store.store import Store
 def fsck(store: Store, *, repair: bool, progress: Progress | None) -> Checked:
     with owners.maintaining(store):
         check, repairs = Check(store, progress).run(), list[str]()
-        tried: set[Digest] = set()
+        tried: set[tuple[str, Digest]] = set()
         if repair and check.index_is_broken:
             with store.objects.writing(exclusive=True):
                 store.objects.index.start_afresh()
                 repairs.append(f"Rebuilt the index: {reindex(store.objects):,} objects.")
             check = Check(store, progress).run()
         # A healed node can reveal more damage below it.
-        while repair and (wanted := check.rotten.union(*check.needed.values()) - tried):
+        while repair and (wanted := _to_heal(check) - tried):
             tried |= wanted
             repairs += _heal(check)
             check = Check(store, progress).run()
@@ -54,6 +54,12 @@ def fsck(store: Store, *, repair: bool, progress: Progress | None) -> Checked:
     )
 
 
+def _to_heal(check: Check) -> set[tuple[str, Digest]]:
+    """By workspace, since an object is worth another try once it is known whose it is."""
+    needed = {(workspace, digest) for workspace, all_ in check.needed.items() for digest in all_}
+    return needed | {("", digest) for digest in check.rotten}
+
+
 def _heal(check: Check) -> Iterator[str]:
     store, objects = check.store, check.store.objects
     with store.catalogue.reading() as rows:
@@ -66,7 +72,7 @@ def _heal(check: Check) -> Iterator[str]:
     if found:
         yield f"Objects found again in the packs: {found:,}."
     if unused := check.rotten.difference(*check.needed.values()):
-        yield f"Damaged objects taken out of the index: {len(unused):,}."
+        yield f"Unreadable objects taken out of the index: {len(unused):,}."
     if taken := _heal_from_plain_files(check):
         yield f"Objects healed from the workspace's plain files: {taken:,}."
     for workspace, needed in check.needed.items():

@@ -2,6 +2,7 @@ import os
 import random
 import subprocess
 import threading
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
@@ -176,6 +177,38 @@ def test_gc_is_safe_beside_writes_checkpoints_and_rollbacks(ws, project):
     assert not failures
 
 
+def test_forks_made_during_gc_and_mounted_checkpoints_keep_their_files(plain_ws, tmp_path):
+    taken = versions(plain_ws, 8)
+    cli("mount", tmp_path / "view", "--at", taken[0].id, cwd=plain_ws.path)
+    (collector := threading.Thread(target=lambda: plain_ws.gc(keep_last=0))).start()
+    forked = []
+    for number in range(1, 8):
+        with suppress(cowfs.NotFound):  # gc got there first.
+            fork = plain_ws.fork(f"try{number}", from_=taken[number])
+            forked.append((number, fork))
+    collector.join()
+    plain_ws.gc(keep_last=0)
+    assert forked and all(stored(fork, "@") == noise(number) for number, fork in forked)
+    assert (tmp_path / "view" / "f").read_bytes() == noise(0)
+    assert plain_ws.fsck().ok
+
+
+def test_unpushed_checkpoints_stay_and_a_lazy_clone_is_neither_fetched_nor_damaged(
+    plain_ws, project, tmp_path
+):
+    cli("replica", "add", "spare", tmp_path / "spare", "--no-encrypt", cwd=project)
+    versions(plain_ws, 3)
+    assert plain_ws.gc(keep_last=1).dropped == ()
+    cli("replica", "push", cwd=project)
+    assert len(plain_ws.gc(keep_last=1).dropped) == 3
+    words = "clone", tmp_path / "spare", tmp_path / "clone", "--lazy"
+    cli("--store", tmp_path / "second", *words, cwd=tmp_path)
+    clone = cowfs.Workspace.open(tmp_path / "clone")
+    clone.gc()
+    assert clone.fsck().ok and pack_bytes(clone) < 100_000
+    assert (clone.path / "f").read_bytes() == noise(2)
+
+
 def test_nothing_is_swept_while_damage_hides_what_is_in_use(plain_ws):
     first, _ = versions(plain_ws, 2)
     plain_ws._store.objects.index.remove([bytes.fromhex(plain_ws.resolve(first).root)])
@@ -294,3 +327,11 @@ def test_sizes_read_as_people_write_them():
     assert sizes == [0, 12, 1536, 2_000_000, 1 << 30, 3 << 30]
     with pytest.raises(cowfs.Invalid):
         parse_size("-1 lots")
+
+
+def test_at_the_quota_writes_fail_until_files_are_deleted_and_collected(ws, project):
+    ws.config.set("retention.interval", "0")
+    ws.config.set("retention.quota", "12MiB")
+    assert "No space" in sh("head -c 40M /dev/urandom > big", project, check=False).stderr
+    sh("cowfs checkpoint; rm big; cowfs checkpoint; cowfs gc --keep-last 1", project)
+    sh("head -c 5M /dev/urandom > smaller", project)
