@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 from pathlib import Path
 
 from msgspec import Struct
@@ -28,24 +29,34 @@ class Sealer:
     def __init__(self, companion: Companion, branch: LiveBranch) -> None:
         self._companion, self._branch = companion, branch
         self._process = companion.spawn(_serve)
+        self._restarting = threading.Lock()
 
     @property
     def pid(self) -> int | None:
         return self._process[0] if self._process else None
 
     def __call__(self, end: int) -> bool:
-        """Seal up to `end`, restarting a dead sealer. False if none will stay alive."""
+        """Seal up to `end`. False if the sealer is dead: the caller seals, and another starts."""
         branch = self._branch
         job = _Job(bytes(branch.store.path), branch.workspace, branch.name, end)
-        for _ in range(3):
-            if self._process is None:
-                break
+        if self._process:
             try:
                 return self._process[1].ask(job, bool)
             except Gone:
                 logger.error("The sealer has died; starting another.")
-                self._process = self._companion.spawn(_serve)
+                self._process = None
+        # The companion may be waiting for a request that is held back until this seal is done.
+        if self._restarting.acquire(blocking=False):
+            threading.Thread(target=self._restart, daemon=True).start()
         return False
+
+    def _restart(self) -> None:
+        try:
+            self._process = self._process or self._companion.spawn(_serve)
+        except Error as error:
+            logger.error("%s", error)
+        finally:
+            self._restarting.release()
 
 
 def _serve(channel: Channel) -> None:

@@ -103,7 +103,9 @@ def kill_under_load(ws, project, victims, chance):
     assert int((project / "swap").read_text()) >= replaced
     for checkpoint, counter in taken:
         assert ws.cat(checkpoint, "counter") == counter
+    write(project, {"large": bytes(2 << 20)})  # Work for the sealer, so that a dead one is noticed.
     ws.resolve(ws.checkpoint())
+    assert is_running(eventually(lambda: state_of(ws).sealer_pid))
 
 
 @pytest.mark.parametrize("rounds", [3, pytest.param(KILLS, marks=pytest.mark.soak)])
@@ -125,7 +127,7 @@ def test_a_dead_sealer_is_restarted(ws, project):
     data = os.urandom(2 << 20)
     write(project, {"large": data})
     assert ws.cat(ws.checkpoint(), "large") == data
-    assert is_running(state_of(ws).sealer_pid)
+    assert is_running(eventually(lambda: state_of(ws).sealer_pid))
 
 
 def test_a_bug_in_a_handler_gives_eio_and_a_log_line(project, tmp_path, monkeypatch):
