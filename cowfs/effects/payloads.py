@@ -25,6 +25,8 @@ _BATCH = 64
 
 _SECRETS = Table("effect-secrets", list[bytes])
 _SPARE = Table("journal-spare", int)
+_fresh: dict[Digest, bytes] = {}
+"""The unused secrets that this process made last, which saves reading them back."""
 
 _encode = msgspec.msgpack.Encoder(order="deterministic").encode
 NOTHING = _encode(None)
@@ -63,7 +65,7 @@ def decode(data: bytes) -> Any:
 def seal(objects: Objects, rows: Rows, data: bytes) -> Sealed:
     """Call inside `Store.publishing`."""
     address = _take_secret(objects, rows)
-    secret = objects.get(address)
+    secret = _fresh.pop(address, None) or objects.get(address)
     salted = blake3(b"salt" + data, key=secret).digest()
     hidden = _cipher(secret, salted, data)
     if len(hidden) <= _INLINE:
@@ -94,8 +96,11 @@ def _cipher(secret: bytes, nonce: bytes, data: bytes) -> bytes:
 def _take_secret(objects: Objects, rows: Rows) -> Digest:
     spare, batch = rows.get(_SPARE, ""), rows.get(_SECRETS, "")
     if not spare or not batch or not rows.get(blobs.BLOB, batch[spare - 1].hex()):
-        spare, batch = _BATCH, [objects.put(os.urandom(32)) for _ in range(_BATCH)]
+        made = {objects.put(secret): secret for secret in map(os.urandom, [32] * _BATCH)}
         objects.flush()
+        spare, batch = _BATCH, list(made)
+        _fresh.clear()
+        _fresh.update(made)
         for address in batch:
             blobs.keep(rows, address, "secret")
         rows.put(_SECRETS, "", batch)

@@ -6,13 +6,15 @@ Which outcomes are live never depends on the policy. Sets are bit masks.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import ItemsView
 
 from cowfs.effects.exact import limits
 from cowfs.effects.exact.policy import Labels
 from cowfs.effects.exact.record import Problem
 
 Prefix = tuple[int, ...]
+_Step = tuple[int, int, str, ItemsView[int, int]]
+"""What a call awaits, its id, its action, and the outcomes that hold it by what they await."""
 
 
 class Search:
@@ -24,7 +26,7 @@ class Search:
         self._verdicts: dict[tuple[int, int, Labels], bool] = {}
         # Only `allow` sees order; for the other clauses the processed calls fix the state.
         self._ordered = problem.policy.allow is not None
-        self._steps: list[dict[int, tuple[int, int, str, Iterable[tuple[int, int]]]]] = []
+        self._steps: list[dict[int, _Step]] = []
         self._whole: list[int] = []
         self._holders: dict[int, dict[int, int]] = defaultdict(lambda: defaultdict(int))
         self._calls_of: dict[str, int] = defaultdict(int)
@@ -34,7 +36,7 @@ class Search:
             for call in outcome:
                 self._calls_of[call.action] |= bits.setdefault(call.id, 1 << len(bits))
         for index, outcome in enumerate(problem.contract):
-            steps = {}
+            steps: dict[int, _Step] = {}
             for call in outcome:
                 after = sum(bits[id] for id in call.after)
                 steps[bits[call.id]] = after, call.id, call.action, self._holders[call.id].items()
