@@ -130,7 +130,7 @@ def secret(key_file: PathLike | None, passphrase: str | None, workspace: Path) -
         raise Invalid("Both a key file and a passphrase were given.", hint="Give one of them.")
     if places.resolved(key_file).is_relative_to(workspace):
         logger.warning(
-            "The key file is inside the workspace, and would be lost with it. Keep a copy elsewhere."
+            "The key file is inside the workspace, and would be lost with it. Keep a copy."
         )
     return read_passphrase(key_file)
 

@@ -95,6 +95,7 @@ def test_a_stalled_download_holds_up_no_other_request(push, folder_url, clone):
     push(folder_url)
     copy = clone(folder_url, lazy=True)
     write(copy.path, {"local": "1"})
+    assert all((copy.path / name).exists() for name in ("big2", "big3"))
     # A FIFO in the saved key's place makes the next connection hang, as a dead network would.
     kill(copy.pid)
     copy = cowfs.Workspace.mount(copy.path, store=copy.store)

@@ -13,7 +13,7 @@ from cowfs_store.replica import archive, transfer
 from cowfs_store.replica.errors import Unreachable
 from cowfs_store.replica.folder import FolderBackend
 from cowfs_store.store import Store
-from support import picture, texts, write
+from support import cli, picture, texts, write
 
 
 def noise(size, seed=0):
@@ -30,6 +30,7 @@ def test_a_clone_has_the_files_and_the_whole_history(
     first = ws.checkpoint("first", state=b"step 1")
     ws.effects.once("invoice:1", lambda *_: "sent")
     ws.fork("side")
+    cli("mount", "--at", "first", "../view", cwd=ws.path)
     write(ws.path, {"unsaved.txt": "no checkpoint has this"})
     add_replica(ws, replica_url)
     ws.replicas.push()

@@ -115,7 +115,8 @@ def test_status_follows_sizes_lag_and_growth(
     (status,) = plain_ws.replicas.status()
     assert (status.ok, status.source_bytes, status.unpushed_checkpoints) == (True, 201_000, 1)
     with monkeypatch.context() as patch:
-        patch.setattr(time, "time", lambda now=time.time(): now + 7200)
+        later = time.time() + 7200
+        patch.setattr(time, "time", lambda: later)
         assert "past its recovery point" in plain_ws.replicas.status()[0].problems[0]
     plain_ws.replicas.push()
     (status,) = plain_ws.replicas.status()

@@ -42,9 +42,7 @@ def clone(
 
     def show() -> None:
         output.say(f"Cloned {made.head[: output.SHORT_ID]} and mounted ", (str(made.path), "bold"))
-        output.say(
-            "Its journal may lag the original's, so new effects wait for `cowfs effect acknowledge`."
-        )
+        output.say("Its journal may be behind, so new effects wait for `cowfs effect acknowledge`.")
 
     context.result(
         {"path": made.path, "store": made.store, "pid": made.pid, "head": made.head}, show

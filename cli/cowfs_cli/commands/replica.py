@@ -96,7 +96,7 @@ def drill(context: Context, name: str | None, test: str | None) -> None:
         head = (done.checkpoint or "")[: output.SHORT_ID]
         say(f"Restored {head} from ", (done.replica, "bold"), f" in {span(done.seconds)}.")
         say("Its root digest matches", ", and the test passed." if test else ".")
-        lost = f"{span(done.gap_seconds)} of work, with {counted(done.missing_checkpoints, 'checkpoint')}"
+        lost = f"{span(done.gap_seconds)} and {counted(done.missing_checkpoints, 'checkpoint')}"
         say(f"Data gap: {lost if done.gap_seconds else 'none'}.")
 
     replicas = context.open().replicas

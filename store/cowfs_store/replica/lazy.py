@@ -4,7 +4,7 @@ import fcntl
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
@@ -34,11 +34,20 @@ ORIGIN = Table("lazy", Origin)
 """In the store's own scope, by the id of the lazy clone."""
 
 
+class NotYetHere(Exception):
+    """The object must be fetched first. Not an `Error`, so that nobody takes it for damage."""
+
+    def __init__(self, digest: Digest) -> None:
+        self.digest = digest
+
+
 class Elsewhere:
     """A store's `Objects.elsewhere`. Threads may share it."""
 
     def __init__(self, objects: Objects, catalogue: Catalogue) -> None:
         self._objects, self._catalogue = objects, catalogue
+        self.may_wait: Callable[[], bool] = lambda: True
+        """Whether the calling thread can afford a download. If not, it gets `NotYetHere`."""
         self._fetchers: dict[Origin, Fetcher] = {}
         self._held: dict[Digest, bytes] = {}
         self._held_bytes = 0
@@ -49,6 +58,8 @@ class Elsewhere:
     def __call__(self, digest: Digest) -> bytes | None:
         if entry := self.held(digest):
             return entry
+        if not self.may_wait():
+            raise NotYetHere(digest)
         failure = None
         for origin in self.origins():
             try:
