@@ -1,10 +1,11 @@
 """fsck."""
 
-from cowfs.api.places import PathLike
+from cowfs.api.places import PathLike, resolved
 from cowfs.api.retention import existing_store
 from cowfs.api.session import Session
 from cowfs.integrity import repair as checker
 from cowfs.integrity.findings import Checked, Problem
+from cowfs.mount import table
 from cowfs.mount.plain import Progress
 
 __all__ = ["Checked", "Problem", "fsck"]
@@ -17,7 +18,16 @@ class Checking(Session):
 
 
 def fsck(
-    store: PathLike | None = None, *, repair: bool = False, progress: Progress | None = None
+    store: PathLike | None = None,
+    *,
+    folder: PathLike | None = None,
+    repair: bool = False,
+    progress: Progress | None = None,
 ) -> Checked:
-    """As `Workspace.fsck`, with no need for a workspace."""
+    """As `Workspace.fsck`, for a store in which no workspace need open.
+
+    Without `store`, a `folder` in a mount means that mount's store.
+    """
+    if not store and folder and (mount := table.holding(resolved(folder))) and mount.source:
+        store = mount.source.store
     return checker.fsck(existing_store(store), repair=repair, progress=progress)

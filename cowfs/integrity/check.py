@@ -48,6 +48,8 @@ class Check:
         """By workspace and path."""
         self.torn_plain_trees: set[str] = set()
         """The workspaces whose record of their plain files cannot be read."""
+        self.torn_branches: set[tuple[str, str]] = set()
+        """By workspace and name, those whose present tree has an unreadable node."""
         self.objects = self.bytes = self.checkpoints = 0
 
     def run(self) -> "Check":
@@ -137,6 +139,8 @@ class Check:
                     victims[victim].append(root)
                     if root.role == "plain" and victim[0] == "tree":
                         self.torn_plain_trees.add(root.workspace)
+                    elif root.role == "branch" and victim[0] == "tree":
+                        self.torn_branches.add((root.workspace, root.name))
             elif self._is_lost(root.digest, lazy):
                 self.needed[root.workspace].add(root.digest)
                 victims["blob", root.role.encode()].append(root)

@@ -13,6 +13,7 @@ from cowfs.errors import Error
 from cowfs.integrity import logs
 from cowfs.integrity.check import Check
 from cowfs.integrity.findings import Checked
+from cowfs.integrity.rescue import rescue
 from cowfs.mount.plain import Progress
 from cowfs.retention import owners
 from cowfs.text import quoted
@@ -39,9 +40,8 @@ def fsck(store: Store, *, repair: bool, progress: Progress | None) -> Checked:
             tried |= wanted
             repairs += _heal(check)
             check = Check(store, progress).run()
-        if repair and (
-            mended := [*_mend_packs(check), *_forget_plain_trees(check), *_mend_logs(check)]
-        ):
+        steps = _mend_packs, _forget_plain_trees, _mend_logs, _rescue_branches
+        if repair and (mended := [done for step in steps for done in step(check)]):
             repairs += mended
             check = Check(store, progress).run()
     return Checked(
@@ -135,6 +135,15 @@ def _forget_plain_trees(check: Check) -> Iterator[str]:
                 with access.local(check.progress, scan=True):
                     pass
         yield f"The plain files of {quoted(row.folder)} are read afresh."
+
+
+def _rescue_branches(check: Check) -> Iterator[str]:
+    torn = [problem for problem in check.problems if problem.kind == "tree"]
+    unsound = {checkpoint for problem in torn for checkpoint in problem.checkpoints}
+    for workspace, name in sorted(check.torn_branches):
+        for access in owners.branches(check.store, workspace):
+            if access.name == name:
+                yield from rescue(check.store, access, unsound)
 
 
 def _mend_logs(check: Check) -> Iterator[str]:

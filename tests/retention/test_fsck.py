@@ -209,3 +209,27 @@ def test_a_damaged_catalogue_row_is_reported_and_stops_gc(plain_ws, project):
     assert cli_json("fsck", cwd=project, status=1)["problems"][0]["kind"] == "catalogue"
     cli("gc", cwd=project, status=1)
     assert plain_ws._store.objects.is_intact(bytes.fromhex(plain_ws.resolve("@~1").root))
+
+
+def test_a_catalogue_that_would_crash_its_reader_is_reported(project, store_path):
+    sh("cowfs run -- touch f", project)
+    os.truncate(store_path / "catalogue.mdb", 8192)
+    done = cli("fsck", cwd=project, status=1)
+    assert "catalogue.mdb" in done.stdout + done.stderr
+
+
+def test_a_branch_too_damaged_to_mount_goes_on_from_a_sound_checkpoint(ws, project):
+    write(project, {"f": "sound"})
+    ws.checkpoint()
+    write(project, {"f": "in the damaged tree"})
+    root = bytes.fromhex(ws.resolve(ws.checkpoint()).root)
+    sh("echo unsealed > g; sync g", project)
+    crash(ws)
+    spoil(ws, root)
+    assert "could not be opened" in cli("fsck", "--repair", cwd="/", status=1).stdout
+    cli("mount", project, cwd="/")
+    assert texts(project) == {"f": "sound"}
+    assert any(b"unsealed" in path.read_bytes() for path in ws.store.glob("branches/*/*.damaged"))
+    write(project, {"h": "new work"})
+    cli("unmount", project, cwd="/")
+    assert texts(project) == {"f": "sound", "h": "new work"}

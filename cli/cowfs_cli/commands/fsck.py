@@ -13,12 +13,10 @@ _LISTED = 8
 @click.option("--repair", is_flag=True, help="Rebuild the index, and heal what has another copy.")
 def fsck(context: Context, repair: bool) -> None:
     """Read and check everything in the store. The exit code is 1 if anything is damaged."""
-    try:
-        workspace = context.open()
-    except (cowfs.NotAWorkspace, cowfs.Damaged):
-        done = cowfs.fsck(context.store, repair=repair, progress=output.progress())
-    else:
-        done = workspace.fsck(repair=repair)
+    # No workspace is opened, since reading a damaged catalogue can crash the process.
+    done = cowfs.fsck(
+        context.store, folder=context.folder, repair=repair, progress=output.progress()
+    )
     context.result(done, lambda: _show(done, repair))
     if not done.ok:
         sys.exit(1)
