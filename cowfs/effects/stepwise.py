@@ -173,7 +173,8 @@ class Stepwise:
             try:
                 replica.await_journal(self._store, self._workspace)
             except Error as error:
-                self._settle(intent.key, "failed", f"never started: {error.message}"[:500])
+                note = f"never started: {error.message}"[:500]
+                self._settle(intent.key, "failed", note, attempt=body.effect.attempts)
                 raise
         return body, fresh
 

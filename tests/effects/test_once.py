@@ -182,3 +182,10 @@ def test_a_lease_fences_its_target(plain_ws, effects):
     assert effects.once("ours", lambda: 1, target="db") == 1
     leases.release("db", second.token)
     assert leases.list() == []
+
+
+def test_an_effect_whose_entry_cannot_be_replicated_never_starts(plain_ws, effects):
+    plain_ws.config.set("replica.effects_wait", "true")
+    with pytest.raises(cowfs.Refused, match="replica"):
+        effects.once("k", never)
+    assert effects.show("k").state == "failed"
