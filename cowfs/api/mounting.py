@@ -24,7 +24,7 @@ from cowfs.mount.folder import Folder
 from cowfs.mount.options import Options
 from cowfs.mount.owner import Remote, report
 from cowfs.mount.plain import Progress
-from cowfs.mount.service import Inspect, State, Stay, TakeCheckpoint, Unmount, Unmounted
+from cowfs.mount.service import Inspect, Seal, State, Stay, TakeCheckpoint, Unmount, Unmounted
 from cowfs.rows import MAIN, Checkpoint, Label
 from cowfs.text import quoted
 from cowfs.tree.branch import LiveBranch
@@ -167,6 +167,11 @@ class Mounting(Session):
             device.require()
             self._clear_dead_mounts()
             if options.in_place:
+                with self._rows() as rows:
+                    if (
+                        tables.get_workspace(rows).phase == "hidden"
+                    ):  # A dead mount returns for good.
+                        options = structs.replace(options, temporary=False)
                 self._prepare_folder(options)
             else:
                 with disk.explained("make the folder to mount at"):
@@ -209,11 +214,7 @@ class Mounting(Session):
     def _mounted_for_now(self) -> Iterator[None]:
         """Keep the branch mounted during the block, and leave it as it was found."""
         self._refuse_if_covered()
-        if self.branch == MAIN:
-            with self._rows() as rows:
-                was_mounted = tables.get_workspace(rows).phase == "hidden"
-        else:
-            was_mounted = not self.path.is_relative_to(self.store)
+        was_mounted = self.branch != MAIN and not self.path.is_relative_to(self.store)
         while (hold := self._hold_mount()) is None:
             self._mount(structs.replace(self._options(), temporary=not was_mounted))
         try:
@@ -224,19 +225,21 @@ class Mounting(Session):
 
     def _hold_mount(self) -> int | None:
         """A descriptor that keeps the mount busy, so that no other `run` takes it away."""
-        if self.mounted:
+        if not (state := self._mount_state()):
+            return None
+        with suppress(FileNotFoundError):
             hold = os.open(self.path, os.O_PATH)
-            if os.fstat(hold).st_dev in [
-                found.device for found in table.of_branch(self._access.id)
-            ]:
+            devices = [found.device for found in table.of_branch(self._access.id)]
+            if os.fstat(hold).st_dev in devices:
                 return hold
             os.close(hold)
-            if self.mounted:
-                raise Busy(
-                    f"Branch {self.branch!r} is mounted, but not at {quoted(self.path)} as this "
-                    "process sees it.",
-                    hint="See `cowfs status`.",
-                )
+        later = self._access.ask_mount(Seal(), State)  # Unlike Inspect, it waits out an unmount.
+        if later and later.pid == state.pid:
+            raise Busy(
+                f"Branch {self.branch!r} is mounted, but not at {quoted(self.path)} as this "
+                "process sees it.",
+                hint="See `cowfs status`.",
+            )
         return None
 
     def _release_temporary_mount(self) -> None:
