@@ -19,7 +19,8 @@ NOBODY = 65534
 PROJECT = """
 git init -q project; cd project; mkdir -p src node_modules/.bin node_modules/pkg
 echo 'print(1)' > src/app.py; printf '.venv\nnode_modules\n' > .gitignore
-echo js > node_modules/pkg/cli.js; ln -s ../pkg/cli.js node_modules/.bin/cli; chmod 555 node_modules/.bin
+echo js > node_modules/pkg/cli.js; ln -s ../pkg/cli.js node_modules/.bin/cli
+chmod 555 node_modules/.bin
 "$PYTHON" -m venv --without-pip .venv; git add .; git commit -qm start
 """
 MAIN_JOB = """
@@ -28,6 +29,16 @@ cowfs checkpoint good
 chmod 755 node_modules/.bin; git clean -xfd; rm -rf .git src
 cowfs rollback good
 git fsck; .venv/bin/python src/app.py
+cd .. && cowfs unmount project
+"""
+FORKS = """
+cowfs mount project && cd project
+cowfs fork try; cowfs fork seen ../seen; here=$PWD
+cowfs run --branch try -- sh -ec "echo 'print(2)' > $here/src/app.py
+cowfs branch list | grep '^. try'"
+cowfs run --branch seen -- touch "$here/new"; test -e ../seen/new; test ! -e new; grep 1 src/app.py
+cowfs merge try; grep 2 src/app.py; cowfs branch delete seen
+cowfs mount --at good ../seen; grep 1 ../seen/src/app.py; cowfs unmount ../seen; cowfs rollback good
 cd .. && cowfs unmount project
 """
 READ_ONLY_FILES = """
@@ -96,7 +107,7 @@ def test_the_main_job_works_from_a_wheel(wheel, scratch, user):
     }
     where = """"$PYTHON" -c 'import cowfs; print(cowfs.__file__)' | grep "^$PWD/site/"\n"""
     script = f"({PROJECT}); cp -a project before\n{where}{MAIN_JOB}"
-    script += READ_ONLY_FILES if user == "ordinary" else ""
+    script += FORKS + READ_ONLY_FILES if user == "ordinary" else ""
     done = subprocess.run(
         [*shell, script], cwd=scratch, env=environment, capture_output=True, text=True, timeout=100
     )
