@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from cowfs.errors import DeadMount, Error
 from cowfs.history.switch import Switch, Switched, switch
+from cowfs.mount.outlook import Look, look
 from cowfs.rows import Label
 from cowfs.tree.branch import LiveBranch
 from cowfs_store.chunks import Digest
@@ -64,7 +65,7 @@ class Unmount(Struct, tag=True):
     caller: int = 0
 
 
-Request = TakeCheckpoint | Seal | Inspect | Held | Reload | Refresh | Stay | Unmount | Switch
+Request = TakeCheckpoint | Seal | Inspect | Held | Reload | Refresh | Stay | Unmount | Switch | Look
 
 
 class State(Struct):
@@ -105,6 +106,8 @@ class Service:
                 return self.state()
             case Inspect():
                 return self.state()
+            case Look(run):
+                return look(branch, run)
             case Held():
                 return Holdings(*branch.held())
             case Switch():
