@@ -13,8 +13,7 @@ from cowfs import rows as tables
 from cowfs.api import places
 from cowfs.api.mounting import Mounting
 from cowfs.api.places import PathLike
-from cowfs.errors import Error, Invalid, NotFound, Refused
-from cowfs.fuse import device
+from cowfs.errors import Error, Invalid, MountFailed, NotFound, Refused
 from cowfs.mount import table
 from cowfs.mount.owner import Access, Remote
 from cowfs.mount.plain import Meter, Progress
@@ -90,7 +89,6 @@ class Replicating(Mounting):
                 cloning.refuse_nesting(rows, folder)
         vault = Vault.open(open_backend(url), passphrase=setup.secret(key_file, passphrase, folder))
         source = cloning.choose(vault, workspace, folder, at)
-        device.require()
         made = not folder.exists()
         with disk.explained("create the clone's folder"):
             folder.mkdir(parents=True, exist_ok=True)
@@ -101,7 +99,19 @@ class Replicating(Mounting):
                 with suppress(OSError):
                     folder.rmdir()
             raise
-        return cls.mount(row.folder, store=opened.path, progress=progress)
+        try:
+            cloned = cls.mount(row.folder, store=opened.path, progress=progress)
+        except MountFailed as error:
+            error.hint += " The clone is in the store: `cowfs unmount` in it writes out its files."
+            raise
+        with suppress(OSError):
+            if os.geteuid() not in (0, owner := folder.stat().st_uid):
+                logger.warning(
+                    "The files belong to user %d, as on the original machine. To own them, run "
+                    "`cowfs unmount` and then `cowfs mount`.",
+                    owner,
+                )
+        return cloned
 
 
 class Replicas:

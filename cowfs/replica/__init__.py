@@ -83,5 +83,6 @@ def forget(store: Store, workspace: str) -> None:
     links = [row.link for row in replicas(store, workspace)]
     with store.catalogue.writing() as rows:
         rows.delete(ORIGIN, workspace)
+    (store.path / "replicas" / f"{workspace}.lock").unlink(missing_ok=True)
     for link in links:
         shutil.rmtree(link.home(store.path), ignore_errors=True)

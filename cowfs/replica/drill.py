@@ -1,12 +1,14 @@
 """Rehearse a restore, from the replica alone, into a store and a folder that are thrown away."""
 
+import fcntl
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -47,12 +49,8 @@ def drill(
         missing_checkpoints=missing,
     )
     started, restored = time.monotonic(), False
-    # Beside the store: /tmp may be small, or open to others.
-    with (
-        disk.explained("make room for the drill"),
-        tempfile.TemporaryDirectory(prefix="drill-", dir=row.link.home(store.path)) as scratch,
-    ):
-        files, home = Path(scratch) / "files", Path(scratch) / "store"
+    with _scratch(row.link.home(store.path)) as scratch:
+        files, home = scratch / "files", scratch / "store"
         try:
             head = _restore(store, row, files, home, progress)
             result = structs.replace(result, checkpoint=head.id, root=head.root)
@@ -69,6 +67,17 @@ def drill(
         verified = {"verified_at": result.time} if restored else {}
         update_replica(rows, row.name, drill=result, **verified)
     return result
+
+
+@contextmanager
+def _scratch(parent: Path) -> Iterator[Path]:
+    """Beside the store, since /tmp may be small or open to others. Drills take turns."""
+    with disk.explained("make room for the drill"), (parent / "drill.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for left_by_a_crash in parent.glob("drill-*"):
+            shutil.rmtree(left_by_a_crash, ignore_errors=True)
+        with tempfile.TemporaryDirectory(prefix="drill-", dir=parent) as scratch:
+            yield Path(scratch)
 
 
 def _restore(

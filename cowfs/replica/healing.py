@@ -11,7 +11,7 @@ from cowfs.replica import carried
 from cowfs.replica.push import Push, pushing
 from cowfs.replica.rows import Pushed, ReplicaRow, update_replica
 from cowfs_store.chunks import Digest
-from cowfs_store.replica.archive import Archive, Record
+from cowfs_store.replica.archive import Archive, Record, RowChanges
 from cowfs_store.replica.errors import ObjectDamaged
 from cowfs_store.replica.fetch import Fetcher
 from cowfs_store.replica.transfer import downloads
@@ -117,13 +117,13 @@ def _resend(job: Push, damaged: set[bytes]) -> int:
 def _list_afresh(job: Push) -> None:
     """Write a manifest that builds on no earlier index or rows."""
     base, snapshot = job.ledger.state.base, job.snapshot(everything=True)
+    rows = snapshot.rows
     try:
-        kept = job.archive.rows(base.parts) if base else {}
+        if base:
+            rows = job.archive.rows(base.parts) | job.news(snapshot)
     except ObjectDamaged as error:
         logger.warning("%s Checkpoints that gc has dropped here are no longer listed there.", error)
-        kept = {}
-    if not kept:
-        kept = {key: value for key, value in snapshot.rows.items() if value is not None}
-        job.send(carried.referents(kept))
+    kept: RowChanges = {key: value for key, value in rows.items() if value is not None}
+    job.send(carried.referents(kept))
     sequence = job.archive.last_sequence() + 1
-    job.publish(snapshot, dict(kept), keep=lambda _: True, sequence=sequence)
+    job.publish(snapshot, kept, keep=lambda _: True, sequence=sequence)

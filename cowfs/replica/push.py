@@ -86,17 +86,17 @@ class Push:
         self.prepare()
         for attempts_left in 2, 1, 0:
             snapshot = self.snapshot(everything=not self.ledger.state.rows_known)
-            changed = {
-                key: value for key, value in snapshot.rows.items() if self._is_news(key, value)
-            }
+            changed = self.news(snapshot)
             try:
                 self.send(carried.referents(changed))
                 break
             except Missing:  # gc may take files that no checkpoint holds, once they have changed.
                 if not attempts_left:
                     raise
-        if changed or not self.ledger.state.rows_known:
+        if changed:
             self.publish(snapshot, changed)
+        elif not self.ledger.state.rows_known:
+            self.ledger.update(rows_known=True)
         return self.finish(snapshot, len(changed))
 
     def prepare(self) -> None:
@@ -125,6 +125,9 @@ class Push:
             if carried.is_carried(key)
         }
         return Snapshot(now, path, main.root, noted, portable)
+
+    def news(self, snapshot: Snapshot) -> RowChanges:
+        return {key: value for key, value in snapshot.rows.items() if self._is_news(key, value)}
 
     @contextmanager
     def uploading(self) -> Iterator[Upload]:

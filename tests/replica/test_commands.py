@@ -9,6 +9,7 @@ from msgspec import structs
 
 import cowfs
 from cowfs.replica.rows import replicas
+from cowfs.replica.walk import walk
 from cowfs.tree.sealed import entry_key
 from cowfs_store.replica.archive import Archive
 from cowfs_store.replica.errors import MissingBucket
@@ -158,8 +159,6 @@ def test_a_replica_cannot_choose_local_paths_or_settings(pushed, plain_ws, folde
 
 
 def test_a_name_that_leads_out_of_the_tree_is_refused(plain_ws):
-    from cowfs.replica.walk import walk
-
     store = Store.open(plain_ws.store)
     with store.objects.writing():
         entry = entry_key(1, b"../outside"), bytes([1])

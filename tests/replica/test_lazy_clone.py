@@ -5,8 +5,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from msgspec import structs
 
 import cowfs
+from cowfs_store.replica.lazy import ORIGIN
+from cowfs_store.store import Store
 from support import eventually, kill, picture, write
 
 FILES = {f"d{n % 5}/f{n}": f"file {n}" for n in range(400)} | {
@@ -136,3 +139,22 @@ def test_after_a_fetch_the_replica_can_go(push, folder_url, clone, plain_ws):
     os.rename(folder_url, f"{folder_url}-away")
     assert picture(copy.path) == picture(plain_ws.path)
     assert copy.fsck().ok
+
+
+def test_a_bucket_that_is_down_gives_eio(push, folder_url, clone, closed_endpoint, monkeypatch):
+    push(folder_url)
+    copy = clone(folder_url, lazy=True)
+    assert (copy.path / "big3").exists() and (copy.path / "d0/f0").read_text() == "file 0"
+    kill(copy.pid)
+    with Store.open(copy.store).catalogue.writing() as rows:
+        origin = rows.get(ORIGIN, copy.id)
+        link = structs.replace(origin.link, url=f"s3://bucket?endpoint={closed_endpoint}".encode())
+        rows.put(ORIGIN, copy.id, structs.replace(origin, link=link))
+    for name in "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY":
+        monkeypatch.setenv(name, "dummy-secret")
+    cowfs.Workspace.mount(copy.path, store=copy.store)
+    with pytest.raises(OSError, match="Input/output"):
+        (copy.path / "big3").read_bytes()
+    assert (copy.path / "d0/f0").read_text() == "file 0"
+    (diary,) = copy.store.glob("branches/*/mount.txt")
+    assert "'big3' failed" in diary.read_text() and "dummy-secret" not in diary.read_text()

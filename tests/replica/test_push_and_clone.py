@@ -234,5 +234,5 @@ def test_adding_a_replica_again_sends_nothing_again(plain_ws, folder_url, add_re
     plain_ws.replicas.remove()
     assert not list(plain_ws.store.glob("replicas/*/key"))
     add_replica(plain_ws, folder_url)
-    assert plain_ws.replicas.push().objects == 0
+    assert plain_ws.replicas.push().added_bytes == 0
     assert plain_ws.replicas.drill().ok

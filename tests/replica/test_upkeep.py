@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 import cowfs
+from cowfs_store.catalogue import Table
+from cowfs_store.store import Store
 from support import cli, cli_json, texts, write
 
 
@@ -143,3 +145,28 @@ def test_the_whole_store_as_prometheus_text(tmp_path, plain_ws, folder_url, add_
     assert r'say \"hi\"\n\\",replica="backup"} 0' in text
     found = cli_json("status", "--all", "--check", cwd=tmp_path, status=1)
     assert [workspace["ok"] for workspace in found["workspaces"]] == [True, False]
+
+
+def test_a_repair_also_sends_what_changed_while_the_replica_was_removed(
+    plain_ws, folder_url, add_replica, spoil, clone
+):
+    add_replica(plain_ws, folder_url)
+    plain_ws.replicas.push()
+    plain_ws.replicas.remove()
+    plain_ws.checkpoint("unwatched")
+    add_replica(plain_ws, folder_url)
+    spoil(next(Path(folder_url).glob("packs/*/*")))
+    plain_ws.replicas.push(verify=True)
+    assert clone(folder_url, at="unwatched").head == plain_ws.head
+
+
+def test_a_row_with_the_longest_key_is_carried(plain_ws, folder_url, add_replica, clone):
+    add_replica(plain_ws, folder_url)
+    plain_ws.replicas.push()
+    table = Table("t", int)
+    with Store.open(plain_ws.store).catalogue.writing(plain_ws.id) as rows:
+        for last in "12":
+            rows.put(table, "k" * 491 + last, int(last))
+    assert plain_ws.replicas.push().rows == 2
+    with clone(folder_url)._rows() as rows:
+        assert rows.values(table) == [1, 2]

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import socket
 import threading
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
@@ -31,19 +32,25 @@ class _Supervisor:
         self._lock = threading.Lock()
 
     def start(self) -> None:
-        self._listener = channel.listen(self._mount.branch.folder / schedule.SOCKET)
-        threading.Thread(target=self._listen, daemon=True).start()
+        # On a full disk there may be no room for the socket. Pushes go on without it.
+        with suppress(OSError):
+            listener = channel.listen(self._mount.branch.folder / schedule.SOCKET)
+            threading.Thread(target=self._listen, args=[listener], daemon=True).start()
+        self._look()
 
-    def _listen(self) -> None:
+    def _listen(self, listener: socket.socket) -> None:
         while True:
-            with self._lock, suppress(Gone, Error):
-                if self._pusher:
-                    self._pusher.send(self._wake)
-                elif not self._supervising and self._is_wanted():
-                    self._supervising = True
-                    threading.Thread(target=self._supervise, daemon=True).start()
-            with closing(Channel(self._listener.accept()[0])) as caller, suppress(Gone, Error):
+            with closing(Channel(listener.accept()[0])) as caller, suppress(Gone, Error):
                 self._wake.credentials = self._wake.credentials | caller.request(Wake).credentials
+            self._look()
+
+    def _look(self) -> None:
+        with self._lock, suppress(Gone, Error):
+            if self._pusher:
+                self._pusher.send(self._wake)
+            elif not self._supervising and self._is_wanted():
+                self._supervising = True
+                threading.Thread(target=self._supervise, daemon=True).start()
 
     def _supervise(self) -> None:
         # The workspace's mounts share one pusher. When its mount ends, another takes over.

@@ -9,17 +9,21 @@ from collections.abc import Iterator
 
 import lmdb
 import msgspec
+from blake3 import blake3
 
 from cowfs_store.database import protect, verified
 
 _encode = msgspec.msgpack.Encoder().encode
+_decode_note = msgspec.msgpack.Decoder(tuple[bytes, float]).decode
+_PLAIN_KEY = 300
 
 
 def note(transaction: lmdb.Transaction, scope: str, full_key: bytes) -> None:
     """The catalogue calls this for every row that it writes or deletes."""
     for watcher in watchers(transaction, scope):
-        key = _prefix(scope, watcher) + full_key[len(scope) + 1 :]
-        transaction.put(key, protect(key, _encode(time.time())), overwrite=False)
+        key = full_key[len(scope) + 1 :]
+        place = _place(scope, watcher, key)
+        transaction.put(place, protect(place, _encode((key, time.time()))), overwrite=False)
 
 
 def watchers(transaction: lmdb.Transaction, scope: str) -> list[str]:
@@ -42,19 +46,18 @@ def unwatch(transaction: lmdb.Transaction, scope: str, watcher: str) -> None:
 
 def noted(transaction: lmdb.Transaction, scope: str, watcher: str) -> Iterator[tuple[bytes, float]]:
     """Each changed row's `table/key`, and when it first changed."""
-    for key, value in below(transaction, _prefix(scope, watcher)):
-        yield key, msgspec.msgpack.decode(value, type=float)
+    return (_decode_note(value) for _, value in below(transaction, _prefix(scope, watcher)))
 
 
 def settle(
     transaction: lmdb.Transaction, scope: str, watcher: str, key: bytes, since: float | None = None
 ) -> None:
     """Drop a row's note or, if the row has changed again, date the note from `since`."""
-    full = _prefix(scope, watcher) + key
+    full = _place(scope, watcher, key)
     if since is None:
         transaction.delete(full)
     else:
-        transaction.put(full, protect(full, _encode(since)))
+        transaction.put(full, protect(full, _encode((key, since))))
 
 
 def raw_rows(transaction: lmdb.Transaction, scope: str) -> Iterator[tuple[bytes, bytes]]:
@@ -80,6 +83,12 @@ def _set_watchers(transaction: lmdb.Transaction, scope: str, names: set[str]) ->
         transaction.put(key, protect(key, _encode(sorted(names))))
     else:
         transaction.delete(key)
+
+
+def _place(scope: str, watcher: str, key: bytes) -> bytes:
+    """A row's key may already be as long as LMDB allows."""
+    short = key if len(key) <= _PLAIN_KEY else key[:_PLAIN_KEY] + blake3(key).hexdigest().encode()
+    return _prefix(scope, watcher) + short
 
 
 def _prefix(scope: str, watcher: str) -> bytes:
