@@ -1,7 +1,17 @@
-"""Where the `cowfs` command starts."""
+"""Where the `cowfs` command starts. Agents call two commands so often that they skip click."""
+
+import os
+import sys
 
 
 def main() -> None:
-    from cowfs_cli.main import run
+    if "hook" in sys.argv[1:2] or "checkpoint" in sys.argv[1:4]:
+        from cowfs_cli.quick import attempt
+
+        attempt(sys.argv[1:])
+    if os.environ.get("COWFS_SOCKET"):
+        from cowfs_cli.sandboxed import run
+    else:
+        from cowfs_cli.main import run
 
     run()

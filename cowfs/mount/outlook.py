@@ -4,9 +4,12 @@ from msgspec import Struct
 
 from cowfs import settings
 from cowfs.effects import guard
-from cowfs.evidence.baseline import BASELINE
 from cowfs.settings import checkpoint, hooks
 from cowfs.tree.branch import LiveBranch
+from cowfs_store.catalogue import Table
+
+_BASELINE = Table("baseline", object)
+"""That of `cowfs.evidence.baseline`, whose imports would delay every mount."""
 
 
 class Look(Struct, tag=True):
@@ -32,7 +35,7 @@ def look(branch: LiveBranch, run: str | None) -> Outlook:
     rules = settings.load(store.path, workspace, hooks.Section).in_force
     with store.catalogue.reading(workspace) as rows:
         return Outlook(
-            new_run=run is not None and rows.get(BASELINE, run) is None,
+            new_run=run is not None and rows.get(_BASELINE, run) is None,
             acted=guard.acted_since(rows, branch.name, branch.head),
             commands=bool(commands.before or commands.after),
             signs=[rule.signs for rule in rules],

@@ -1,0 +1,53 @@
+"""The whole `cowfs hook` and `cowfs checkpoint` process, against a bare Python."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+from benchmarks.checkpoints import edit
+from benchmarks.harness import BIN, Bench, in_turn
+
+
+def event(name: str, folder: Path) -> bytes:
+    call = {"tool_name": "Bash", "tool_input": {"command": "make test"}, "tool_use_id": "call-1"}
+    where = {"hook_event_name": name, "session_id": "session-1", "cwd": str(folder)}
+    return json.dumps(where | call).encode()
+
+
+def run(bench: Bench) -> None:
+    ws = bench.mount(bench.tree(bench.scaled(100_000)))
+    environment = os.environ | {"COWFS_HOME": str(ws.store)}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    names = (f"name-{number}" for number in itertools.count())
+
+    def start(*words: str | Path, input: bytes = b"", cwd: Path = ws.path) -> None:
+        subprocess.run(
+            words, cwd=cwd, env=environment, input=input, capture_output=True, check=True
+        )
+
+    cowfs = partial(start, BIN / "cowfs")
+
+    def hook(name: str, folder: Path = ws.path):
+        return partial(cowfs, "hook", "claude", input=event(name, folder), cwd=folder)
+
+    actions = {
+        "cowfs hook, before a tool": hook("PreToolUse"),
+        "cowfs hook, after a tool": hook("PostToolUse"),
+        "cowfs hook, outside a workspace": hook("PreToolUse", bench.scratch),
+        "cowfs checkpoint": partial(cowfs, "checkpoint"),
+        "cowfs checkpoint NAME": lambda: cowfs("checkpoint", next(names)),
+    }
+    for action in actions.values():  # A session's first event also records its baseline.
+        action()
+    change = partial(edit, ws.path)
+    bare, *times = in_turn(
+        60,
+        (change, partial(start, sys.executable, "-c", "pass")),
+        *((change, action) for action in actions.values()),
+    )
+    for name, seconds in zip(actions, times, strict=True):
+        bench.record(name, seconds, bare, "python -c pass", 2)

@@ -1,0 +1,1 @@
+"""Putting cowfs into a harness's settings, and taking it out."""

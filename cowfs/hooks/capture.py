@@ -1,0 +1,73 @@
+"""A tool call through the full API: any workspace, mounted or not, and any rule."""
+
+import os
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from cowfs import quick, settings
+from cowfs import rows as tables
+from cowfs.api import places
+from cowfs.evidence.baseline import Baseline
+from cowfs.hooks import journal, rules
+from cowfs.hooks.events import Call, Reply
+from cowfs.rows import Label
+from cowfs.settings.hooks import Section
+from cowfs.workspace import Workspace
+from cowfs_store import disk
+from cowfs_store.errors import Error
+from cowfs_store.store import Store
+
+
+def capture(call: Call, given: Workspace | None, store: str | None) -> Reply:
+    ws = given or _locate(call, store)
+    if ws is None:
+        return call.harness.proceed()
+    label = Label(**call.label())
+
+    def actions() -> list[rules.Action]:
+        return rules.actions(call, settings.load(ws.store, ws.id, Section).in_force)
+
+    def survey() -> Baseline | None:
+        if not label.run:
+            return None
+        if given is None:
+            return ws._survey(label.run)
+        # A sandboxed agent controls the repository's configuration, which git would obey.
+        return Baseline(run=label.run, checkpoint="", branch=ws.branch, time=datetime.now(UTC))
+
+    if call.opening:
+        found = actions()
+        if found or not call.reads_only:
+            baseline = survey()
+            with ws._owner():
+                ws._before(label, baseline)
+        return journal.begin(ws.effects, call, found)
+    found = []
+    try:
+        journal.end(ws.effects, call, found := actions())
+    finally:  # The files are saved whatever is wrong with the rules.
+        if found or not call.reads_only:
+            ws._take(label, only_if_changed=not (call.mutates or found))
+    return call.harness.proceed()
+
+
+def _locate(call: Call, store: str | None) -> Workspace | None:
+    for path in call.paths:
+        if place := places.find(path, store):
+            with suppress(FileNotFoundError):  # The tool may have removed the current folder.
+                if quick.is_below(os.getcwd(), str(place.top)):
+                    places.refuse_beneath(".")
+            return Workspace(place)
+    if Store.exists(home := places.store_path(store)):
+        with suppress(OSError, Error):
+            _cache_folders(Store.open(home))
+    return None
+
+
+def _cache_folders(store: Store) -> None:
+    """So that the next event outside a workspace need not open the catalogue."""
+    with store.catalogue.reading() as rows:
+        workspaces = rows.values(tables.WORKSPACE)
+        branches = [b.id for w in workspaces for b in rows.within(w.id).values(tables.BRANCH)]
+    fields = [" ".join(branches).encode(), *(workspace.path for workspace in workspaces)]
+    disk.replace(store.path / quick.FOLDERS, b"\0".join(fields))

@@ -1,0 +1,99 @@
+"""The simple commands in a shell script, as far as they show without running it."""
+
+import os
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+
+_DEEPEST = 5
+_TOKEN = re.compile(
+    r"""
+      (?P<blank> [ \t\r]+ | \\\n | \#[^\n]* )
+    | (?P<redirect> \d*+ (?: <<< | <<-? | &>>? | [<>][>&|]? ) )
+    | (?P<end> [\n;&|()`] )
+    | (?P<word> (?: [^\s;&|()`<>'"\\]++ | \\. | '[^']*+' | "(?:[^"\\]++|\\.)*+" )++ )
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_QUOTED = re.compile(r"""\\\n|\\(.)|'([^']*)'|"((?:[^"\\]++|\\.)*+)["]""", re.DOTALL)
+_SUBSTITUTION = re.compile(r"(?<!\\)\$\(([^()]*+)\)")
+_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+_KEYWORDS = {"if", "then", "else", "elif", "while", "until", "do", "!", "{"}
+_SHELLS = {"sh", "bash", "zsh", "dash"}
+_WRAPPER = re.compile(
+    r"env|sudo|time|timeout|nohup|nice|command|exec|xargs|npx|uvx|python[\d.]*"
+    r"|(uv|poetry|pipx|cowfs) run"
+)
+_WRAPPERS_OWN = re.compile(r"-.*|[\d.]+[smhd]?")
+_TAKE_A_VALUE = {"-u", "-g", "-s", "-I", "--with", "--test", "--run", "--branch"}
+
+
+def commands(script: str, depth: int = 0) -> Iterator[list[str]]:
+    """Each as its program's name and arguments, from behind wrappers such as sudo and sh -c."""
+    if depth > _DEEPEST:
+        return
+    for words in _split(script, depth):
+        words = _unwrapped(words)
+        if not words:
+            continue
+        yield [os.path.basename(words[0]), *words[1:]]
+        if os.path.basename(words[0]) in _SHELLS:
+            for option, inner in pairwise(words):
+                if re.fullmatch(r"-[a-z]*c[a-z]*", option):
+                    yield from commands(inner, depth + 1)
+
+
+def _split(script: str, depth: int) -> Iterator[list[str]]:
+    words: list[str] = []
+    documents: list[str] = []
+    position, redirect = 0, ""
+    while position < len(script):
+        token = _TOKEN.match(script, position)
+        if token is None:
+            if script[position] in "'\"":  # Never closed, so the shell runs no more either.
+                break
+            position += 1
+            continue
+        position = token.end()
+        if token["redirect"]:
+            redirect = token[0]
+        elif token["word"]:
+            for quoted in _QUOTED.finditer(token[0]):
+                for inner in _SUBSTITUTION.findall(quoted[3] or ""):
+                    yield from commands(inner, depth + 1)
+            word = _QUOTED.sub(_unquoted, token[0])
+            if redirect in ("<<", "<<-"):
+                documents.append(word)
+            elif not redirect:
+                words.append(word)
+            redirect = ""
+        elif token["end"]:
+            yield words
+            words, redirect = [], ""
+            while documents and token[0] == "\n":  # A here-document is data.
+                last = re.compile(rf"^\t*{re.escape(documents.pop(0))}\r?$", re.MULTILINE)
+                position = found.end() if (found := last.search(script, position)) else len(script)
+    yield words
+
+
+def _unquoted(found: re.Match[str]) -> str:
+    return found[1] or found[2] or re.sub(r'\\(["\\$`])', r"\1", found[3] or "")
+
+
+def _unwrapped(words: list[str]) -> list[str]:
+    start, wrapped = 0, False
+    while start < len(words):
+        word, name = words[start], os.path.basename(words[start])
+        if word in _KEYWORDS or _ASSIGNMENT.match(word):
+            start += 1
+        elif wrapped and _WRAPPERS_OWN.fullmatch(word):
+            start += 1 + (word in _TAKE_A_VALUE)
+        elif _WRAPPER.fullmatch(name):
+            if name.startswith("python") and words[start + 1 : start + 2] != ["-m"]:
+                break
+            start, wrapped = start + 1, True
+        elif _WRAPPER.fullmatch(" ".join([name, *words[start + 1 : start + 2]])):
+            start, wrapped = start + 2, True
+        else:
+            break
+    return words[start:]

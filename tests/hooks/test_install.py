@@ -1,0 +1,87 @@
+import json
+import subprocess
+
+import pytest
+
+from support import cli, cli_json, write
+
+FILES = {
+    "claude": ".claude/settings.json",
+    "codex": ".codex/hooks.json",
+    "gemini": ".gemini/settings.json",
+    "cursor": ".cursor/hooks.json",
+}
+THEIRS = {"matcher": "Bash", "hooks": [{"type": "command", "command": "lint && cowfs hook claude"}]}
+
+
+@pytest.fixture
+def home(tmp_path):
+    return tmp_path / "home"
+
+
+@pytest.mark.parametrize("harness", FILES)
+def test_the_installed_command_works_with_no_path(harness, home, ws, agent_in, monkeypatch):
+    path = home / FILES[harness]
+    assert cli_json("hook", "install", harness, cwd=ws.path)["path"] == str(path)
+    agent = agent_in(ws.path, harness)
+    event = agent.event(agent.call("make"), 1)
+    (entry,) = json.loads(path.read_text())["hooks"][json.loads(event)["hook_event_name"]]
+    command = (entry if harness == "cursor" else entry["hooks"][0])["command"]
+    monkeypatch.setenv("PATH", "/nowhere")
+    subprocess.run(command, shell=True, input=event.encode(), cwd=home, check=True, timeout=60)
+    assert ws.resolve().message.endswith(": make")
+
+
+def test_other_settings_and_the_layout_are_kept(home):
+    settings = {"name": "Zoë", "hooks": {"PreToolUse": [THEIRS], "Stop": []}, "limit": 1.5}
+    original = (json.dumps(settings, indent="\t", ensure_ascii=False) + "\n").replace("\n", "\r\n")
+    write(home, {"dotfiles.json": "\ufeff" + original, ".claude/other": ""})
+    (path := home / FILES["claude"]).symlink_to(home / "dotfiles.json")
+    path.chmod(0o600)
+
+    assert cli_json("hook", "install", "claude", cwd=home)["changed"]
+    installed = path.read_bytes()
+    assert json.loads(installed)["hooks"]["PreToolUse"][0] == THEIRS
+    assert not cli_json("hook", "install", "claude", cwd=home)["changed"]
+    cli("hook", "uninstall", "claude", "--dry-run", cwd=home)
+    assert path.read_bytes() == installed
+    cli("hook", "uninstall", "claude", cwd=home)
+    assert path.read_bytes() == original.encode()
+    assert (path.is_symlink(), path.stat().st_mode & 0o777) == (True, 0o600)
+
+
+def test_an_entry_from_another_installation_is_replaced(home, monkeypatch):
+    monkeypatch.setenv("CODEX_HOME", str(home / "moved"))
+    old = {"type": "command", "command": "'/old place/cowfs' hook codex"}
+    entry = THEIRS | {"hooks": [old, *THEIRS["hooks"]]}
+    write(home, {"moved/hooks.json": json.dumps({"hooks": {"PreToolUse": [entry]}})})
+    command = cli_json("hook", "install", "codex", cwd=home)["command"]
+    theirs, ours = json.loads((home / "moved/hooks.json").read_text())["hooks"]["PreToolUse"]
+    assert (theirs, ours["hooks"][0]["command"]) == (THEIRS, command)
+
+
+def test_a_project_file_names_no_path_of_this_machine(home, project):
+    assert not cli_json("hook", "uninstall", "cursor", cwd=project)["changed"]
+    cli("hook", "install", "cursor", "--project", cwd=project)
+    settings = json.loads((project / FILES["cursor"]).read_text())
+    assert settings["version"] == 1
+    assert settings["hooks"]["preToolUse"][0]["command"] == "cowfs hook cursor"
+    assert list(home.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b'{\n// why\n"a": 1}', "line 2"),
+        (b'{"a": "Zo\xeb"}', "UTF-8"),
+        (b'{"a": 1, "a": 2}', "twice"),
+        (b'{"hooks": {"BeforeTool": {}}}', "list"),
+        (b"[]", "object"),
+    ],
+)
+def test_a_file_that_cannot_be_parsed_is_named_and_left_untouched(home, content, cause):
+    write(home, {FILES["gemini"]: content})
+    complaint = cli("hook", "install", "gemini", cwd=home, status=2).stderr
+    assert str(home / FILES["gemini"]) in complaint
+    assert cause in complaint
+    assert (home / FILES["gemini"]).read_bytes() == content
