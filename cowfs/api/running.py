@@ -16,7 +16,6 @@ from msgspec import Struct, structs
 from cowfs.api import places
 from cowfs.api.checkpoints import (
     MAX_MESSAGE,
-    Checkpoints,
     checked_facts,
     checked_id,
     checked_message,
@@ -26,6 +25,7 @@ from cowfs.api.mounting import Mounting
 from cowfs.api.places import PathLike
 from cowfs.api.reading import Reading
 from cowfs.api.restoring import Outcome, Restoring
+from cowfs.api.sandboxing import Sandbox, Sandboxing
 from cowfs.effects import guard
 from cowfs.errors import Error, Invalid, Refused
 from cowfs.evidence import child, classes, notes
@@ -82,7 +82,7 @@ _open_steps: ContextVar[tuple[tuple[str, Step], ...]] = ContextVar("steps", defa
 """The steps that this thread or task is inside, each with its branch's id."""
 
 
-class Running(Mounting, Checkpoints, Restoring, Reading):
+class Running(Mounting, Sandboxing, Restoring, Reading):
     @contextmanager
     def step(
         self,
@@ -133,6 +133,7 @@ class Running(Mounting, Checkpoints, Restoring, Reading):
         capture: bool = False,
         pass_fds: Sequence[int] = (),
         raise_signals: bool = True,
+        sandbox: bool | Sandbox = False,
     ) -> RunResult:
         """Checkpoint, run `command`, checkpoint. It mounts if need be, and unmounts again.
 
@@ -142,17 +143,22 @@ class Running(Mounting, Checkpoints, Restoring, Reading):
 
         In the main thread, a signal to stop goes to the command. With `raise_signals` it is raised
         here as well, once the work is saved: Ctrl-C is then a KeyboardInterrupt as usual.
+
+        With `sandbox`, the command and its test can write only to the workspace and what a
+        `Sandbox` allows, and reach cowfs only through a limited socket.
         """
+        if sandbox:
+            self = self._walled(sandbox if isinstance(sandbox, Sandbox) else Sandbox())
         words = _words(command, "command")
         check = None if test is None else _test_words(test)
         label = self._label("run", storable(_as_typed(words)), run, owner, meta)
         inside = os.fsdecode(self._relative(places.resolved(self.path / (cwd or "."))))
         rules = self._classes()  # Read now, so that the command cannot lift a protection.
-        relay = child.Relay()
+        relay = self._walls.relay() if self._walls else child.Relay()
         output: child.Output = "capture" if capture else "inherit"
 
         def execute(words: list[str], output: child.Output) -> child.Done:
-            return self._execute(words, self.path / inside, env, output, relay, pass_fds)
+            return self._execute(words, inside, env, output, relay, pass_fds)
 
         surveyed = label.run is not None or self.branch == MAIN
         plain = self.branch == MAIN and not self._access.why_unusable()
@@ -231,7 +237,7 @@ class Running(Mounting, Checkpoints, Restoring, Reading):
 
     def _after(self, label: Label, done: child.Done, state: states.State | None) -> Checkpoint:
         try:
-            content = None if state is None else states.read(state)
+            content = None if state is None else self._read_state(state)
         except Error as error:  # The command's work is saved, and tested, all the same.
             logger.warning("%s The checkpoint has no state file.", error)
             content = None
@@ -305,12 +311,16 @@ class Running(Mounting, Checkpoints, Restoring, Reading):
     def _execute(
         self,
         words: list[str],
-        folder: Path,
+        inside: str,
         env: Mapping[str, str] | None,
         output: child.Output,
         relay: child.Relay,
         pass_fds: Sequence[int],
     ) -> child.Done:
+        if self._walls:
+            with self._agent_command(self._walls, words, inside, env) as (words, env):
+                return child.execute(words, Path("/"), env, output, relay=relay, pass_fds=pass_fds)
+        folder = self.path / inside
         # The command may have removed the folder that its test should run in.
         words, folder = self._placed(words, folder if folder.is_dir() else self.path)
         return child.execute(words, folder, env, output, relay=relay, pass_fds=pass_fds)

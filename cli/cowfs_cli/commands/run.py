@@ -14,11 +14,16 @@ from cowfs_cli.context import Context, command, pairs
     "cowfs run --atomic -- ./migrate.sh",
     "cowfs run --test 'pytest -q' -- ruff check --fix",
     "cowfs run --branch try-1 -- pytest -q",
+    "cowfs run --sandbox --allow ~/.claude -- claude",
     allow_interspersed_args=False,
 )
 @click.option("--test", metavar="CMD", help="A shell command; roll back unless both succeed.")
 @click.option("--atomic", is_flag=True, help="Roll back if the command fails.")
 @click.option("--branch", metavar="B", help="Show CMD this branch, at the workspace's own path.")
+@click.option("--sandbox", is_flag=True, help="Let CMD write only to the workspace.")
+@click.option("--allow", metavar="PATH", multiple=True, help="In the sandbox, also write here.")
+@click.option("--hide", metavar="PATH", multiple=True, help="In the sandbox, keep this unread.")
+@click.option("--no-network", is_flag=True, help="Cut the sandbox off from the network.")
 @click.option("--run", "run_id", metavar="ID", help="The run that the checkpoints belong to.")
 @click.option("--owner", metavar="NAME", help="Who runs it.")
 @click.option("--meta", metavar="K=V", multiple=True, callback=pairs, help="A fact to keep.")
@@ -30,6 +35,10 @@ def run(
     test: str | None,
     atomic: bool,
     branch: str | None,
+    sandbox: bool,
+    allow: tuple[str, ...],
+    hide: tuple[str, ...],
+    no_network: bool,
     run_id: str | None,
     owner: str | None,
     meta: dict[str, str],
@@ -43,7 +52,10 @@ def run(
     code is the command's, or the failed test's, or 1 if a protected path changed; 125 means that
     cowfs itself failed.
     """
+    if (allow or hide or no_network) and not sandbox:
+        raise click.UsageError("--allow, --hide and --no-network need --sandbox.")
     context.passes_status_on = True
+    allowed, hidden = ([context.path(os.path.expanduser(p)) for p in ps] for ps in (allow, hide))
     inherited = _inherited_descriptors()
     workspace = _open(context, may_import=branch is None)
     here = os.path.relpath(context.path("."), workspace.path)
@@ -62,6 +74,7 @@ def run(
         capture=context.json,
         pass_fds=inherited,
         raise_signals=False,
+        sandbox=sandbox and cowfs.Sandbox(allow=allowed, hide=hidden, network=not no_network),
     )
     undone = result.rollback
     data = output.plain_data(result) | {

@@ -1,0 +1,190 @@
+"""The agent's own tools. Every answer is bounded, since it lands in a model's context."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+from mcp.server import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import ToolAnnotations
+from pydantic import Field
+
+import cowfs
+from cowfs_cli.context import Context
+
+MAX_ITEMS = 100
+MAX_TEXT = 300
+MAX_PATCH = 20_000
+
+_INSTRUCTIONS = """\
+cowfs keeps checkpoints of the whole workspace, ignored and untracked files included. Take one \
+before a risky step. A ref is a checkpoint's id or name, a branch, @ (the current checkpoint), \
+@saved (what the last rollback or restore replaced), @verified or @{10m}; REF~N is its Nth \
+ancestor. Paths are relative to the workspace's top folder. A rollback takes back files only: \
+never repeat an action that `effects` lists as confirmed or unknown."""
+
+_READS = ToolAnnotations(read_only_hint=True, open_world_hint=False)
+_ADDS = ToolAnnotations(read_only_hint=False, destructive_hint=False, open_world_hint=False)
+_REPLACES = ToolAnnotations(read_only_hint=False, destructive_hint=True, open_world_hint=False)
+
+Answer = dict[str, Any]
+Limit = Annotated[int, Field(ge=1, le=MAX_ITEMS)]
+Offset = Annotated[int, Field(ge=0)]
+
+
+class Tools:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def checkpoint(self, name: str | None = None, message: str = "") -> Answer:
+        """Save everything in the workspace. A name must be new, and can be used as a ref."""
+        with self._workspace() as workspace:
+            return _checkpoint(workspace.checkpoint(name or None, message))
+
+    def log(
+        self,
+        path: str | None = None,
+        grep: str | None = None,
+        deleted: bool = False,
+        since: str | None = None,
+        limit: Limit = 20,
+    ) -> Answer:
+        """List checkpoints, newest first.
+
+        Keep those that changed `path` (a file, folder or pattern), whose label holds `grep`, that
+        `deleted` something, or made `since` a time such as 90m. `before` has the paths unchanged.
+        """
+        with self._workspace() as workspace:
+            found = workspace.history(path, grep=grep, deleted=deleted, since=since, limit=limit)
+            listed = []
+            for entry in found.entries:
+                counts = workspace.counts(entry.checkpoint)
+                tally = f"+{counts.added} ~{counts.modified} -{counts.removed}"
+                listed.append(
+                    _checkpoint(entry.checkpoint)
+                    | {"changes": tally}
+                    | ({"before": entry.before} if entry.before else {})
+                )
+        return {"head": found.head, "checkpoints": listed, "more": found.more}
+
+    def diff(
+        self,
+        old: str = "@",
+        new: str | None = None,
+        paths: Sequence[str] = (),
+        patch: bool = True,
+        offset: Offset = 0,
+    ) -> Answer:
+        """Show what changed from `old` to `new`, or to now.
+
+        If there are `more` changes, ask again with `offset`. If the patch is cut, give `paths`.
+        """
+        with self._workspace() as workspace:
+            changes = workspace.diff(old, new, paths=paths)[offset:]
+            answer = _changes(changes)
+            if not (patch and changes):
+                return answer
+            if offset or answer["more"]:  # Spare the work of patches that nobody will see.
+                shown = changes[:MAX_ITEMS]
+                paths = [change.path for change in shown if change.kind != "folder"]
+                if not paths:
+                    return answer
+            patched = workspace.diff(old, new, paths=paths, patch=True)
+        text = cowfs.printable("".join(change.patch or "" for change in patched), keep="\n\t\r")
+        return answer | {"patch": text[:MAX_PATCH], "patch_cut": len(text) > MAX_PATCH}
+
+    def restore(self, ref: str, paths: Sequence[str], dry_run: bool = False) -> Answer:
+        """Make only these paths as they were at `ref`. The present state is kept as @saved."""
+        with self._workspace() as workspace:
+            return _outcome(workspace.restore(ref, *paths, dry_run=dry_run))
+
+    def rollback(self, ref: str = "@", dry_run: bool = False, rule: str | None = None) -> Answer:
+        """Make the whole workspace as it was at `ref`. The present state is kept as @saved.
+
+        The `effects` in the answer have happened outside, and stay so: do not repeat them.
+        `rule` is needed only if the user has set a plan.
+        """
+        with self._workspace() as workspace:
+            return _outcome(workspace.rollback(ref, dry_run=dry_run, rule=rule))
+
+    def fork(
+        self, name: str, ref: str | None = None, group: str | None = None, rule: str | None = None
+    ) -> Answer:
+        """Keep the files as they are now, or were at `ref`, as a new branch.
+
+        You stay on your own branch. Members of a `group` are rival attempts.
+        """
+        with self._workspace() as workspace:
+            made = workspace.fork(name, from_=ref, group=group, rule=rule)
+            return {"branch": made.branch, "head": made.head}
+
+    def effects(self, only_open: bool = False, limit: Limit = 50, offset: Offset = 0) -> Answer:
+        """List actions outside the workspace, newest first. No rollback takes them back."""
+        with self._workspace() as workspace:
+            return _effects(workspace.effects.list(only_open=only_open)[::-1][offset:], limit)
+
+    @contextmanager
+    def _workspace(self) -> Iterator["cowfs.Workspace"]:
+        """Found anew for each call: it may be mounted, or made, after the server has started."""
+        try:
+            yield self._context.open()
+        except cowfs.Error as error:
+            raise ToolError(_text(f"{error.message} {error.hint}", 2000)) from None
+        except OSError as error:
+            raise ToolError(_text(str(error))) from None
+
+
+def build(context: Context) -> MCPServer:
+    context.folder = context.path(".")
+    os.chdir("/")  # Or this server would keep the mount busy, and a rollback could strand it.
+    server = MCPServer("cowfs", version=cowfs.__version__, instructions=_INSTRUCTIONS)
+    tools = Tools(context)
+    server.add_tool(tools.checkpoint, annotations=_ADDS)
+    server.add_tool(tools.log, annotations=_READS)
+    server.add_tool(tools.diff, annotations=_READS)
+    server.add_tool(tools.restore, annotations=_REPLACES)
+    server.add_tool(tools.rollback, annotations=_REPLACES)
+    server.add_tool(tools.fork, annotations=_ADDS)
+    server.add_tool(tools.effects, annotations=_READS)
+    return server
+
+
+def _text(text: str, limit: int = MAX_TEXT) -> str:
+    text = cowfs.printable(text, keep="\n")
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def _checkpoint(checkpoint: "cowfs.Checkpoint") -> Answer:
+    return {
+        "id": checkpoint.id,
+        "name": checkpoint.name,
+        "message": _text(checkpoint.message),
+        "time": checkpoint.time.isoformat(timespec="seconds"),
+        "branch": checkpoint.branch,
+        "verified": checkpoint.verified,
+    }
+
+
+def _changes(changes: Sequence["cowfs.Change"]) -> Answer:
+    listed = [{"path": _text(c.path), "change": c.change} for c in changes[:MAX_ITEMS]]
+    return {"changes": listed, "more": len(changes) - len(listed)}
+
+
+def _effects(effects: Sequence["cowfs.Effect"], limit: int = MAX_ITEMS) -> Answer:
+    listed = [
+        {
+            "key": _text(effect.key),
+            "state": effect.state,
+            "label": _text(effect.label),
+            "target": _text(effect.target),
+            "rolled_back": effect.rolled_back,
+        }
+        for effect in effects[:limit]
+    ]
+    return {"effects": listed, "more_effects": len(effects) - len(listed)}
+
+
+def _outcome(outcome: "cowfs.Outcome") -> Answer:
+    ids = {"head": outcome.head.id, "saved": outcome.saved and outcome.saved.id}
+    return ids | _changes(outcome.changes) | _effects(outcome.effects)
