@@ -54,6 +54,7 @@ from cowfs.api.reporting import (
 from cowfs.api.restoring import Outcome, Process
 from cowfs.api.retention import Collected, Purged, Remnant, gc
 from cowfs.api.running import RunResult, Step
+from cowfs.api.sandboxing import Sandbox
 from cowfs.api.status import Status
 from cowfs.api.workspaces import WorkspaceInfo, delete_workspace, workspaces
 from cowfs.errors import (
@@ -136,6 +137,7 @@ __all__ = [
     "Resume",
     "Rollback",
     "RunResult",
+    "Sandbox",
     "Shown",
     "Status",
     "Step",
