@@ -39,6 +39,8 @@ def asking_if_needed(action: Callable[[str | None], T], *, ask: bool, confirm: b
 
 
 def span(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f}ms"
     return f"{seconds:.1f}s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
 
 

@@ -71,7 +71,6 @@ class Replicating(Mounting):
         replica, by its id, its folder or that folder's name.
         """
         from cowfs.replica import cloning, setup
-        from cowfs_store.replica.location import open_backend
         from cowfs_store.replica.vault import Vault
 
         folder, home = places.resolved(path), places.store_path(store)
@@ -87,7 +86,8 @@ class Replicating(Mounting):
         if Store.exists(home):
             with Store.open(home).catalogue.reading() as rows:
                 cloning.refuse_nesting(rows, folder)
-        vault = Vault.open(open_backend(url), passphrase=setup.secret(key_file, passphrase, folder))
+        secret = setup.secret(key_file, passphrase, folder)
+        vault = Vault.open(setup.backend_at(url), passphrase=secret)
         source = cloning.choose(vault, workspace, folder, at)
         made = not folder.exists()
         with disk.explained("create the clone's folder"):

@@ -19,6 +19,7 @@ from cowfs.replica.rows import REPLICA, ReplicaRow, turn, update_replica
 from cowfs.text import quoted
 from cowfs.times import parse_span
 from cowfs_store.replica import changes
+from cowfs_store.replica.backend import Backend
 from cowfs_store.replica.header import read_passphrase
 from cowfs_store.replica.lazy import ORIGIN
 from cowfs_store.replica.link import Link
@@ -48,7 +49,7 @@ def add(
         )
     seconds = _seconds(rpo)
     refuse_inside(url, store.path, [row.folder for row in places.workspace_rows(store)])
-    backend = open_backend(url)
+    backend = backend_at(url)
     location = os.fsencode(backend.location)
     with store.catalogue.reading(workspace) as rows:
         known, main = rows.values(REPLICA), tables.get_branch(rows, tables.MAIN)
@@ -107,6 +108,12 @@ def remove(store: Store, workspace: str, row: ReplicaRow, *, dry_run: bool) -> N
         changes.unwatch(rows.transaction, workspace, row.link.id)
         rows.delete(REPLICA, row.name)
     shutil.rmtree(row.link.home(store.path), ignore_errors=True)
+
+
+def backend_at(url: PathLike) -> Backend:
+    """A folder is remembered by its real path: one like `../backup` leads through the mount."""
+    folder = local_folder(url)
+    return open_backend(url if folder is None else places.resolved(folder))
 
 
 def refuse_inside(url: PathLike, store: Path, workspaces: list[Path]) -> None:

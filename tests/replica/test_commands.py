@@ -26,6 +26,7 @@ def test_from_add_to_clone(plain_ws, tmp_path, key_file):
     assert "Pushed" in cli("replica", "push", cwd=here).stdout
     (drilled,) = cli_json("replica", "drill", "--test", "cat a", cwd=here)["replicas"]
     assert drilled["ok"] and drilled["verified_at"] and drilled["pushed_at"]
+    assert drilled["url"] == str(tmp_path / "replica")
     assert drilled["source_bytes"] == 5 and drilled["replica_bytes"] > 0
     shown = cli("replica", "status", "--check", cwd=here).stdout
     assert "up to date" in shown and "restored in" in shown
