@@ -5,7 +5,6 @@ both tools use that bucket in place of a folder.
 """
 
 import os
-import random
 import secrets
 import shlex
 from itertools import count
@@ -23,7 +22,7 @@ def run(bench: Bench) -> None:
     key = key_file(bench)
     files = bench.scaled(100_000)
     tree = bench.tree(files)
-    (tree / "large.bin").write_bytes(random.Random(0).randbytes(bench.scaled(256 << 20)))
+    (tree / "large.bin").write_bytes(os.urandom(bench.scaled(256 << 20)))
     url, repository = destinations(bench)
     cache = bench.folder("cache")
 
