@@ -138,7 +138,9 @@ class Tools:
 def build(context: Context) -> MCPServer:
     context.folder = context.path(".")
     os.chdir("/")  # Or this server would keep the mount busy, and a rollback could strand it.
-    server = MCPServer("cowfs", version=cowfs.__version__, instructions=_INSTRUCTIONS)
+    server = MCPServer(
+        "cowfs", version=cowfs.__version__, instructions=_INSTRUCTIONS, log_level="WARNING"
+    )
     tools = Tools(context)
     server.add_tool(tools.checkpoint, annotations=_ADDS)
     server.add_tool(tools.log, annotations=_READS)

@@ -26,6 +26,7 @@ from cowfs.api.places import PathLike
 from cowfs.api.reading import Reading
 from cowfs.api.restoring import Outcome, Restoring
 from cowfs.api.sandboxing import Sandbox, Sandboxing
+from cowfs.api.stopping import stopper
 from cowfs.effects import guard
 from cowfs.errors import Error, Invalid, Refused
 from cowfs.evidence import child, classes, notes
@@ -78,7 +79,7 @@ class Step:
     """Why the files were kept although the block failed."""
 
 
-_open_steps: ContextVar[tuple[tuple[str, Step], ...]] = ContextVar("steps", default=())
+open_steps: ContextVar[tuple[tuple[str, Step], ...]] = ContextVar("steps", default=())
 """The steps that this thread or task is inside, each with its branch's id."""
 
 
@@ -100,8 +101,8 @@ class Running(Mounting, Sandboxing, Restoring, Reading):
         ending = self._label("step", checked_message(label), run, owner, None)
         survey = self._survey(ending.run) if ending.run else None
         step = Step(label, ending.run, self._before(ending, survey))
-        outer = _open_steps.get()
-        _open_steps.set((*outer, (self._access.id, step)))
+        outer = open_steps.get()
+        open_steps.set((*outer, (self._access.id, step)))
         start = time.monotonic()
         try:
             yield step
@@ -115,7 +116,7 @@ class Running(Mounting, Sandboxing, Restoring, Reading):
         else:
             step.after = self._take(_timed(ending, time.monotonic() - start))
         finally:
-            _open_steps.set(outer)
+            open_steps.set(outer)
 
     def run(
         self,
@@ -155,6 +156,8 @@ class Running(Mounting, Sandboxing, Restoring, Reading):
         inside = os.fsdecode(self._relative(places.resolved(self.path / (cwd or "."))))
         rules = self._classes()  # Read now, so that the command cannot lift a protection.
         relay = self._walls.relay() if self._walls else child.Relay()
+        if remote := stopper.get():
+            remote.attach(relay)
         output: child.Output = "capture" if capture else "inherit"
 
         def execute(words: list[str], output: child.Output) -> child.Done:
@@ -219,7 +222,7 @@ class Running(Mounting, Sandboxing, Restoring, Reading):
         )
 
     def _enclosing(self) -> Step | None:
-        mine = (step for branch, step in reversed(_open_steps.get()) if branch == self._access.id)
+        mine = (step for branch, step in reversed(open_steps.get()) if branch == self._access.id)
         return next(mine, None)
 
     def _before(self, action: Label, survey: Baseline | None) -> Checkpoint:

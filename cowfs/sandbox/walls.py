@@ -59,10 +59,9 @@ class Walls:
         self._allowed = _outermost([*wish.allow, *settings.allow], home)
         for path in self._allowed:
             _refuse_to_allow(path, home, stores)
+        for path in map(_absolute, [*wish.hide, *settings.hide]):
+            _refuse_to_hide(path, home)
         self._hidden = _outermost([*wish.hide, *settings.hide, *stores], home)
-        for path in self._hidden:
-            if home.is_relative_to(path):
-                raise Invalid(f"{quoted(path)} holds the workspace.", hint="Hide its parts.")
         writable = [top, *self._allowed]
         _refuse_own_code_in(writable)
         self._program = _bubblewrap([home, *writable])
@@ -118,9 +117,8 @@ class Walls:
 
 
 def outer_environment(env: Mapping[str, str]) -> dict[str, str]:
-    """Without what would load a workspace's library into bubblewrap, or unlock a replica."""
-    unwanted = ("LD_", "COWFS_PASSPHRASE")
-    return {name: value for name, value in env.items() if not name.startswith(unwanted)}
+    """Without what would load a workspace's library into bubblewrap itself."""
+    return {name: value for name, value in env.items() if not name.startswith("LD_")}
 
 
 class _TerminalRelay(Relay):
@@ -174,6 +172,16 @@ def _refuse_to_allow(path: Path, home: Path, stores: set[Path]) -> None:
         raise Refused(
             f"Cannot allow {quoted(path)}: it holds the workspace.",
             hint="Allow the folders beside the workspace one by one.",
+        )
+
+
+def _refuse_to_hide(path: Path, home: Path) -> None:
+    if home.is_relative_to(places.resolved(path)):
+        raise Invalid(f"Cannot hide {quoted(path)}: it holds the workspace.", "Hide its parts.")
+    if any(places.resolved(step).is_relative_to(home) for step in (path, *path.parents)):
+        raise Invalid(
+            f"Cannot hide {quoted(path)}: it is in the workspace, and so in its checkpoints.",
+            hint="Move it out, and erase it from history with `cowfs purge`.",
         )
 
 

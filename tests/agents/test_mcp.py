@@ -1,0 +1,87 @@
+import asyncio
+import json
+import os
+import subprocess
+import sys
+
+import mcp
+import pytest
+
+from support import BIN, texts, write
+
+
+def talk(folder, conversation, *wrapper):
+    server = mcp.StdioServerParameters(
+        command=str(BIN / "cowfs"),
+        args=[*wrapper, "mcp"],
+        cwd=folder,
+        env={"COWFS_HOME": os.environ["COWFS_HOME"]},
+    )
+
+    async def main():
+        async with mcp.Client(server) as client:
+
+            async def use(tool, fails=False, **arguments):
+                result = await client.call_tool(tool, arguments)
+                assert result.is_error == fails, result.content
+                return result.content[0].text if fails else result.structured_content
+
+            await conversation(client, use)
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("wrapper", [(), ("run", "--sandbox", "--", str(BIN / "cowfs"))])
+def test_an_agent_has_its_seven_tools_and_no_more(ws, project, wrapper):
+    write(project, {"app.py": "one\n", ".env": "KEY=old\n"})
+
+    async def conversation(client, use):
+        tools = (await client.list_tools()).tools
+        names = ["checkpoint", "log", "diff", "restore", "rollback", "fork", "effects"]
+        assert [tool.name for tool in tools] == names
+        offered = {name for tool in tools for name in tool.input_schema["properties"]}
+        assert not offered & {"force", "secrets", "state", "folder", "self"}
+
+        good = await use("checkpoint", name="good", message="café")
+        write(project, {"app.py": "two\n", ".env": "KEY=new\n", "stray": ""})
+        patch = (await use("diff"))["patch"]
+        assert "-one\n+two" in patch and "KEY" not in patch
+        assert (await use("log", grep="café"))["checkpoints"][0]["id"] == good["id"]
+        assert (await use("fork", name="idea"))["branch"] == "idea"
+        await use("restore", ref="good", paths=["app.py"])
+        assert texts(project) == {"app.py": "one\n", ".env": "KEY=new\n", "stray": ""}
+        assert "outside the workspace" in await use("restore", True, ref="good", paths=["../x"])
+
+        ws.effects.prepare("pay", ttl="1h")
+        assert "pay" in await use("rollback", True, ref="good", force=True)
+        ws.effects.confirm("pay")
+        assert (await use("rollback", ref="good"))["effects"][0]["key"] == "pay"
+        assert (await use("effects"))["effects"][0]["rolled_back"]
+        assert texts(project) == {"app.py": "one\n", ".env": "KEY=old\n"}
+
+        write(project, {f"many/{n}": "line\n" * 300 for n in range(150)} | {"\udcff": "odd"})
+        first, rest = await use("diff"), await use("diff", offset=100)
+        assert (len(first["changes"]), first["more"], first["patch_cut"]) == (100, 51, True)
+        assert (len(rest["changes"]), rest["more"]) == (51, 0)
+        assert len(json.dumps(first)) < 40_000
+        await use("log", True, limit=10**6)
+
+    talk(project, conversation, *wrapper)
+    assert ws.cat("idea", "app.py") == b"two\n"
+
+
+def test_outside_a_workspace_the_tools_say_so(project):
+    async def conversation(_, use):
+        assert "cowfs mount" in await use("checkpoint", True)
+
+    talk(project, conversation)
+
+
+@pytest.mark.parametrize(
+    ("extra", "use"),
+    [("mcp", "from cowfs_cli.entry import main; main()"), ("langgraph", "import cowfs.langgraph")],
+)
+def test_a_missing_extra_is_named(extra, use):
+    script = f"import sys; sys.modules[{extra!r}] = None; {use}"
+    done = subprocess.run([sys.executable, "-c", script, "mcp"], capture_output=True, text=True)
+    assert done.returncode == 1 and f"agent-cowfs[{extra}]" in done.stderr
