@@ -213,8 +213,8 @@ class Plans(_Facade[cowfs.Plans]):
     show = _awaited(cowfs.Plans.show)
 
     @staticmethod
-    async def check_proof(source: Any) -> cowfs.Verified:
-        return await call(cowfs.Plans.check_proof, source)
+    async def check_proof(path: PathLike) -> cowfs.Verified:
+        return await call(cowfs.Plans.check_proof, path)
 
 
 class Replicas(_Facade[cowfs.Replicas]):

@@ -48,7 +48,7 @@ class CowfsSaver(BaseCheckpointSaver[Any]):
     """Wraps `saver`, which goes on holding the graph's state. Give each thread its own branch."""
 
     def __new__(cls, saver: Saver, *_: object, **__: object) -> Self:
-        return object.__new__(_able_as(cast(Any, cls), cast(Any, type(saver))))
+        return cast(Self, object.__new__(_able_as(cast(Any, cls), cast(Any, type(saver)))))
 
     def __init__(self, saver: Saver, workspace: "cowfs.Workspace | aio.Workspace") -> None:
         super().__init__(serde=saver.serde)

@@ -94,7 +94,7 @@ class Sandboxing(Checkpoints):
     def _describe_git(self) -> Git | None:
         done = self._inside([sys.executable, "-BP", "-c", _DESCRIBE], "capture", _GIT_TIMEOUT)
         try:
-            return cast(Git | None, msgspec.json.decode(done.stdout, type=Git | None))
+            return msgspec.json.decode(done.stdout, type=Git | None)
         except msgspec.DecodeError:
             return Git(error="git gave no answer in the sandbox")
 

@@ -220,7 +220,7 @@ def _kept_in_view(writable: list[Path]) -> list[Path]:
 def _bubblewrap(writable: list[Path]) -> str:
     """Never from a folder of the agent's, such as that of an activated virtualenv."""
     for folder in filter(os.path.isabs, os.get_exec_path()):
-        steps = map(places.resolved, (folder, *Path(folder).parents))
+        steps = map(places.resolved, (Path(folder), *Path(folder).parents))
         trusted = not any(_within(step, writable) for step in steps)
         if trusted and (program := shutil.which("bwrap", path=folder)):
             return program

@@ -29,7 +29,7 @@ def test_the_best_attempt_is_picked(tmp_path):
     said = python(CHECKOUT / "examples/best_of_n.py", tmp_path / "new")
     assert "try-0 failed" in said and "try-2 passed" in said
     assert texts(tmp_path / "new") == {"stats.py": "def mean(xs): return sum(xs) / len(xs)\n"}
-    assert cowfs.Workspace.open(tmp_path / "new").branch_names() == ["main"]
+    assert cowfs.Workspace.open(tmp_path / "new").branch_names() == ["main", "try-1"]
 
 
 def test_a_resumed_job_does_not_pay_again(tmp_path):

@@ -40,7 +40,7 @@ cowfs effect run --key paid -- true
 cowfs effect prepare open --ttl 1h
 record() { cowfs log --json; cowfs effect list --json; cowfs config get --json; }
 record > ../before
-OUTSIDE=$$ cowfs run --sandbox -- bash -ec "$AGENT"
+cowfs run --sandbox -- bash -ec "$AGENT"
 record > ../after
 cowfs fsck; cd ..; cowfs unmount project
 """
@@ -226,6 +226,18 @@ def test_a_signal_reaches_the_command(ws, project):
         eventually((project / "ready").exists)
         run.send_signal(signal.SIGTERM)
     assert run.returncode == 7 and ws.cat("@", "tidied") == b""
+
+
+def test_ctrl_c_reaches_the_command_once_and_it_may_go_on(ws, project):
+    script = "trap 'echo x >> heard' INT; touch ready; until test -e heard; do sleep .05; done"
+    keyboard, terminal = os.openpty()
+    words = ["setsid", "--ctty", "cowfs", "run", "--sandbox", "--test", "true", "bash", "-c"]
+    with subprocess.Popen([*words, f"{script}; true"], cwd=project, stdin=terminal) as run:
+        eventually((project / "ready").exists)
+        os.write(keyboard, b"\x03")
+    os.close(keyboard)
+    os.close(terminal)
+    assert run.returncode == 0 and ws.cat("@verified", "heard") == b"x\n"
 
 
 def test_the_socket_refuses_what_it_does_not_offer_and_carries_on(plain_ws, tmp_path, monkeypatch):
