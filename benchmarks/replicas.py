@@ -76,8 +76,9 @@ def run(bench: Bench) -> None:
     small, small_url = bench.mount(bench.tree(100)), destinations(bench)[0]
     small.replicas.add("backup", small_url, key_file=key)
     small.replicas.push()
+    os.sync()  # Or the first clone would wait for the disk to take what the others wrote.
     large, little = in_turn(
-        3, (None, lambda: clone(url, "--lazy")), (None, lambda: clone(small_url, "--lazy"))
+        5, (None, lambda: clone(url, "--lazy")), (None, lambda: clone(small_url, "--lazy"))
     )
     bench.record(f"lazy clone to first read, {size}", large, little, "100 files", 1.25)
     _long_history(bench, small, key)

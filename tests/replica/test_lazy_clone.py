@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from blake3 import blake3
 from msgspec import structs
 
 import cowfs
@@ -32,10 +33,18 @@ def fetched(workspace):
     return sum(pack.stat().st_size for pack in workspace.store.glob("packs/*"))
 
 
+def kill_once_saved(workspace, path):
+    """Kill the mount when the store alone can look `path` up, and read d0/f0."""
+    assert (workspace.path / path).exists() and (workspace.path / "d0/f0").read_text() == "file 0"
+    eventually(lambda: Store.open(workspace.store).objects.has(blake3(b"file 0").digest()))
+    kill(workspace.pid)
+
+
 def test_a_lazy_clone_fetches_only_what_is_read(push, replica_url, clone, plain_ws):
     push(replica_url)
     copy = clone(replica_url, at="golden", lazy=True)
     assert (copy.path / "d3/f3").read_text() == "file 3"
+    assert eventually(lambda: Store.open(copy.store).objects.has(blake3(b"file 3").digest()))
     assert fetched(copy) < 400_000
     assert picture(copy.path) == picture(plain_ws.path)
 
@@ -100,7 +109,7 @@ def test_a_stalled_download_holds_up_no_other_request(push, folder_url, clone):
     write(copy.path, {"local": "1"})
     assert all((copy.path / name).exists() for name in ("big2", "big3"))
     # A FIFO in the saved key's place makes the next connection hang, as a dead network would.
-    kill(copy.pid)
+    kill_once_saved(copy, "big3")
     copy = cowfs.Workspace.mount(copy.path, store=copy.store)
     (key,) = copy.store.glob("replicas/*/key")
     saved = key.read_bytes()
@@ -144,8 +153,7 @@ def test_after_a_fetch_the_replica_can_go(push, folder_url, clone, plain_ws):
 def test_a_bucket_that_is_down_gives_eio(push, folder_url, clone, closed_endpoint, monkeypatch):
     push(folder_url)
     copy = clone(folder_url, lazy=True)
-    assert (copy.path / "big3").exists() and (copy.path / "d0/f0").read_text() == "file 0"
-    kill(copy.pid)
+    kill_once_saved(copy, "big3")
     with Store.open(copy.store).catalogue.writing() as rows:
         origin = rows.get(ORIGIN, copy.id)
         link = structs.replace(origin.link, url=f"s3://bucket?endpoint={closed_endpoint}".encode())

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from cowfs.mount.daemon import Mount
 
 _PATIENCE_SECONDS = 30.0
+_SAVE_SECONDS = 0.1
 
 
 def start(mount: "Mount") -> None:
@@ -27,6 +28,7 @@ def start(mount: "Mount") -> None:
         return partial(_fetch, elsewhere, error.digest) if isinstance(error, NotYetHere) else None
 
     server.defer = defer
+    elsewhere.save_delay = _SAVE_SECONDS
     elsewhere.may_wait = lambda: threading.get_ident() != server.thread
 
 

@@ -21,7 +21,7 @@ from cowfs_store.replica.link import Link
 if TYPE_CHECKING:
     from cowfs_store.replica.fetch import Fetcher
 
-_HELD_BYTES = 32 << 20
+_BATCH_BYTES, _HELD_BYTES = 8 << 20, 32 << 20
 _OUTAGE_SECONDS = 2.0
 
 
@@ -48,6 +48,10 @@ class Elsewhere:
         self._objects, self._catalogue = objects, catalogue
         self.may_wait: Callable[[], bool] = lambda: True
         """Whether the calling thread can afford a download. If not, it gets `NotYetHere`."""
+        self.save_delay = 0.0
+        """How long a long-lived process may gather downloads, so that readers wait for no sync."""
+        self._save_is_due = False
+        self._saving = threading.Lock()
         self._fetchers: dict[Origin, Fetcher] = {}
         self._held: dict[Digest, bytes] = {}
         self._held_bytes = 0
@@ -76,7 +80,7 @@ class Elsewhere:
             return rows.values(ORIGIN)
 
     def held(self, digest: Digest) -> bytes | None:
-        """An entry that was fetched when the store could not take it."""
+        """An entry that has been fetched and is not in the store yet."""
         return self._held.get(digest)
 
     def _fetch(self, origin: Origin, digest: Digest) -> bytes | None:
@@ -121,21 +125,44 @@ class Elsewhere:
         return None
 
     def _keep(self, wanted: Digest, entries: dict[Digest, bytes]) -> None:
+        has = self._objects.has
+        with self._lock:
+            for digest, entry in entries.items():
+                # The index may name a pack that is gone, so the wanted one is always kept.
+                if digest not in self._held and (digest == wanted or not has(digest)):
+                    self._held[digest] = entry
+                    self._held_bytes += len(entry)
+            while self._held_bytes > _HELD_BYTES and len(self._held) > len(entries):
+                self._release(next(iter(self._held)))
+            later = self.save_delay > 0 and self._held_bytes < _BATCH_BYTES
+            if later and not self._save_is_due:
+                self._save_is_due = True
+                timer = threading.Timer(self.save_delay, self._save)
+                timer.daemon = True
+                timer.start()
+        if not later:
+            self._save()
+
+    def _save(self) -> None:
+        """Move what is held into the store. If it cannot take them now, they stay held."""
         objects = self._objects
-        with suppress(OSError, Error):
+        with self._saving, suppress(OSError, Error):
+            with self._lock:
+                entries, self._save_is_due = dict(self._held), False
             lock = os.open(objects.lock_path, os.O_RDWR | os.O_CREAT, 0o600)
             try:
                 # Never wait for gc: it may itself be waiting for whoever is reading.
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 with objects.writing():
                     for digest, entry in entries.items():
-                        if digest == wanted or not objects.has(digest):
-                            objects.put_entry(digest, entry)
-                return
+                        objects.put_entry(digest, entry)
+                    if self.save_delay:
+                        objects.flush()  # Other threads must find them once they are released.
             finally:
                 os.close(lock)
-        with self._lock:
-            self._held_bytes += sum(len(entries[new]) for new in entries.keys() - self._held.keys())
-            self._held |= entries
-            while self._held_bytes > _HELD_BYTES and len(self._held) > len(entries):
-                self._held_bytes -= len(self._held.pop(next(iter(self._held))))
+            with self._lock:
+                for digest in entries:
+                    self._release(digest)
+
+    def _release(self, digest: Digest) -> None:
+        self._held_bytes -= len(self._held.pop(digest, b""))
