@@ -26,6 +26,7 @@ class Mount:
         fields = line.split(b" ")
         store, _, branch = fields[fields.index(b"-") + 2].split(b":")[1:]
         self.id, self.parent = fields[:2]
+        self.read_only = fields[-1].startswith(b"ro,")
         self.path = _unescaped(fields[4], b"\\", 3, 8)
         self.socket = f"{_unescaped(store, b'%', 2, 16)}/branches/{branch.decode()}/control"
         self.device = os.makedev(*map(int, fields[2].split(b":")))

@@ -50,7 +50,7 @@ def allow(workspace: "Workspace", key: str) -> "Effect":
 
 def _done_quickly(call: Call) -> bool:
     try:
-        if (mount := find(*call.paths)) is None:
+        if (mount := find(*call.paths)) is None or mount.read_only:
             return True
         connection = mount.connect()
         try:

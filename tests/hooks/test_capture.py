@@ -99,6 +99,12 @@ def test_outside_a_workspace_nothing_happens_until_it_becomes_one(tmp_path, proj
     assert ws.fsck().ok
 
 
+def test_a_read_only_view_has_nothing_to_save(ws, agent_in, tmp_path):
+    cli("mount", tmp_path / "view", "--at", "@", cwd=ws.path)
+    agent_in(tmp_path / "view").does("true")
+    assert messages(ws) == ["import"]
+
+
 def test_a_dead_mount_blocks_the_tool_but_never_hides_a_result(ws, agent_in):
     kill(ws.pid)
     for harness in hooks.HARNESSES:
