@@ -54,7 +54,7 @@ class Walls:
         stores = {store, places.store_path()}
         stores |= {mount.source.store for mount in table.mounts() if mount.source}
         for path in map(_absolute, wish.allow):
-            if not path.exists():
+            if not os.path.exists(path):
                 raise NotFound(f"{quoted(path)} does not exist.", hint="Create it, to allow it.")
         self._allowed = _outermost([*wish.allow, *settings.allow], home)
         for path in self._allowed:
@@ -109,9 +109,9 @@ class Walls:
         for path in self._allowed:
             words += ["--dev-bind" if path.is_relative_to("/dev") else "--bind", *[str(path)] * 2]
         for path in self._hidden:
-            if path.is_dir():
+            if os.path.isdir(path):
                 words += ["--tmpfs", str(path), "--remount-ro", str(path)]
-            else:
+            elif os.path.exists(path):
                 words += ["--ro-bind", "/dev/null", str(path)]
         return [*words, "--bind", str(top), str(self._home)]
 
@@ -147,11 +147,14 @@ def _absolute(path: PathLike) -> Path:
 
 
 def _outermost(paths: Iterable[PathLike], home: Path) -> list[Path]:
-    """Resolved. One inside another, or inside the workspace, may be a link of the agent's."""
+    """Those within our reach, resolved.
+
+    One inside another, or inside the workspace, is left out: it may be a link of the agent's.
+    """
     found: list[Path] = []
     for path in sorted(map(_absolute, paths), key=lambda path: len(path.parts)):
         steps = [places.resolved(step) for step in (path, *path.parents)]
-        if path.exists() and not any(_within(step, [home, *found]) for step in steps):
+        if os.path.exists(path) and not any(_within(step, [home, *found]) for step in steps):
             found.append(steps[0])
     return found
 

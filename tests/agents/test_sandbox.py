@@ -17,7 +17,7 @@ import cowfs
 from conftest import force_unmount_below
 from cowfs.mount import channel
 from cowfs.sandbox import Client, server
-from support import BIN, cli, eventually, sh, texts, write
+from support import BIN, cli, eventually, kill, sh, texts, write
 
 CHECKOUT = Path(__file__).parents[2]
 NOBODY = 65534
@@ -35,6 +35,7 @@ exec setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups bash -ec "$1"
 USER = """
 test "$(id -u)" != 0
 mkdir project; echo one > project/file; cowfs mount project; cd project
+mkdir -m 0 ../closed; cowfs config set sandbox.hide '["~/closed/store"]'
 cowfs checkpoint good
 cowfs effect run --key paid -- true
 cowfs effect prepare open --ttl 1h
@@ -42,7 +43,7 @@ record() { cowfs log --json; cowfs effect list --json; cowfs config get --json; 
 record > ../before
 cowfs run --sandbox -- bash -ec "$AGENT"
 record > ../after
-cowfs fsck; cd ..; cowfs unmount project
+cowfs fsck; cd ..; rmdir closed; cowfs unmount project
 """
 AGENT = """
 refused() { "$@" && status=0 || status=$?; case $status in 3|125) ;; *) exit 1;; esac; }
@@ -218,6 +219,12 @@ def test_the_baseline_and_the_state_file_are_still_recorded(ws, project):
     sh("git init -qb trunk .", project)
     inside(ws, "echo step-2 > state", run="job", state=project / "state")
     assert (ws.baseline("job").git.branch, ws.state("@")) == ("trunk", b"step-2\n")
+
+
+def test_a_dead_mount_elsewhere_is_no_obstacle(ws, tmp_path):
+    (tmp_path / "home/other").mkdir()
+    kill(cowfs.Workspace.mount(tmp_path / "home/other").pid)
+    assert inside(ws, "echo ran") == "ran\n"
 
 
 def test_a_signal_reaches_the_command(ws, project):
