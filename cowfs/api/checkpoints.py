@@ -11,6 +11,7 @@ from msgspec import structs
 from cowfs import blobs, settings
 from cowfs import rows as tables
 from cowfs.api.session import Ref, Session
+from cowfs.effects import guard
 from cowfs.errors import Error, Invalid
 from cowfs.evidence import child, git, notes
 from cowfs.evidence import state as states
@@ -45,8 +46,9 @@ class Checkpoints(Session):
     ) -> Checkpoint:
         """Save everything in the workspace. When this returns, it survives power loss.
 
-        A call with no arguments returns the current checkpoint if nothing has changed;
-        `only_if_changed` overrides that either way. `external` names snapshots kept elsewhere.
+        A call with no arguments returns the current checkpoint if no file has changed and no
+        effect was made; `only_if_changed` overrides that either way.
+        `external` names snapshots kept elsewhere.
         `state` is the harness's own file, as a path or as bytes, of at most 8 MiB.
         """
         if name is not None:
@@ -67,6 +69,8 @@ class Checkpoints(Session):
         taken: list[Checkpoint] = []
         with self._configured_commands(name, taken):
             taken.append(self._take(label, only_if_changed=only_if_changed, state=content))
+            if only_if_changed and self._acted_since(taken[0]):
+                taken[0] = self._take(label, state=content)
             self._keep_baseline(survey, taken[0])
         return taken[0]
 
@@ -98,6 +102,10 @@ class Checkpoints(Session):
             with states.held(self._store, self.id, state) as address:
                 label = structs.replace(label, state=address)
                 return self._resolve(owner.ask(TakeCheckpoint(label), Checkpoint))
+
+    def _acted_since(self, checkpoint: Checkpoint) -> bool:
+        with self._rows() as rows:
+            return guard.acted_since(rows, self.branch, checkpoint)
 
     def _note(
         self, checkpoint: Checkpoint, facts: dict[str, str], output: bytes = b""

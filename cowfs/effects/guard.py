@@ -45,6 +45,7 @@ def admit(rows: Rows, branch: str, edit: Edit, before: Checkpoint, after: Checkp
         return _admit(rows, branch, edit, before, after)
     except Damaged as error:
         hint = "See `cowfs fsck`. `cowfs restore REF .` brings files back without the journal."
+        hint += "" if edit.force else " --force goes on, and holds new effects."
         raise Damaged(error.message, hint) from error
 
 
@@ -53,11 +54,18 @@ def _admit(rows: Rows, branch: str, edit: Edit, before: Checkpoint, after: Check
     moment = max(datetime.now(UTC), before.time + trail.TICK, here.since + trail.TICK)
     if edit.action in ("revert", "merge", "pick") and after.time > before.time:
         moment = after.time  # The checkpoint that the edit makes has seen the edit.
-    crossing = _crossing(rows, branch, edit, here.entry, after)
-    lost, gained = _acted(crossing.lost, crossing.gained), _acted(crossing.gained, crossing.lost)
-    left = _in_force(rows, [key for key in lost if key not in gained])
-    # A fork's parent keeps its proposals.
-    proposals = [] if edit.action == "fork" else _proposals(rows, crossing)
+    try:
+        crossing = _crossing(rows, branch, edit, here.entry, after)
+        gained = _gained(crossing)
+        left = _in_force(rows, [key for key in _acts(crossing.lost) if key not in gained])
+        # A fork's parent keeps its proposals.
+        proposals = [] if edit.action == "fork" else _proposals(rows, branch, edit, crossing)
+    except Damaged as error:
+        if not edit.force:
+            raise
+        reason = f"A forced {edit.action} may have left effects behind unseen. {error.message}"
+        journal.hold_new_effects(rows, reason)
+        crossing, gained, left, proposals = _Crossing(), {}, [], []
     carried = edit.action in ("rollback", "revert")
     dropped = [body for body in proposals if not (carried and body.effect.carried)]
     if not edit.force:
@@ -73,8 +81,8 @@ def _admit(rows: Rows, branch: str, edit: Edit, before: Checkpoint, after: Check
     leaver = edit.subject or branch if edit.action == "fork" else branch
     if edit.action == "fork":
         start = trail.at(rows, after) if edit.from_past else here.entry
-        trail.move(rows, leaver, start, moment, inherited=True)
-    elif edit.action == "rollback" and (crossing.lost or crossing.gained):
+        trail.move(rows, leaver, start, moment)
+    elif edit.action == "rollback" and here.entry != trail.at(rows, after):
         trail.move(rows, branch, trail.at(rows, after), moment)
     elif crossing.follows:
         trail.move(rows, branch, entry.number, moment)
@@ -107,28 +115,36 @@ def _crossing(rows: Rows, branch: str, edit: Edit, here: int, after: Checkpoint)
         lost, _ = trail.apart(rows, [trail.at(rows, reverted)], parents)
         return _Crossing(lost, follows=(here,) if lost else ())
     crossing = _Crossing()
-    theirs = _own_ends(rows, [subject]) if edit.action in ("merge", "pick") else []
-    if theirs and (gained := trail.apart(rows, theirs, [here])[0]):
-        crossing = _Crossing(gained=gained, follows=(here, *theirs))
+    if edit.action in ("merge", "pick"):
+        theirs = trail.end(rows, subject).entry
+        if gained := trail.apart(rows, [theirs], [here])[0]:
+            crossing = _Crossing(gained=gained, follows=(here, theirs))
     closing = (subject,) if edit.action == "delete" else edit.closing
-    if ends := _own_ends(rows, list(closing)):
+    if ends := {trail.end(rows, name).entry for name in closing} - {0}:
         staying = [name for name, _ in rows.items(tables.BRANCH) if name not in closing]
-        kept = [here] * (branch not in closing) + [trail.end(rows, n).entry for n in staying]
-        crossing.lost, elsewhere = trail.apart(rows, ends, [*kept, *crossing.follows])
-        crossing.gained = crossing.gained if edit.action == "pick" else elsewhere
+        kept = {trail.end(rows, name).entry for name in staying}
+        if ends - kept:
+            crossing.lost, elsewhere = trail.apart(rows, ends, kept)
+            crossing.gained = crossing.gained if edit.action == "pick" else elsewhere
     return crossing
 
 
-def _own_ends(rows: Rows, branches: list[str]) -> list[int]:
-    return [end.entry for end in (trail.end(rows, name) for name in branches) if not end.inherited]
+def _acts(entries: list[Body]) -> dict[str, None]:
+    """The keys that these entries put in force, in order."""
+    acts = (body for body in entries if body.entry.kind in ("prepared", "replayed"))
+    return dict.fromkeys(body.effect.key for body in acts)
 
 
-def _acted(entries: list[Body], opposite: list[Body]) -> dict[str, None]:
-    """The keys that these entries put in force, in order. To undo a revert is to redo its keys."""
-    keys = [key for body in opposite if body.entry.kind == "revert" for key in body.entry.keys]
-    reverted = {key for body in entries if body.entry.kind == "revert" for key in body.entry.keys}
-    acts = [body.effect.key for body in entries if body.entry.kind in ("prepared", "replayed")]
-    return dict.fromkeys(keys + [key for key in acts if key not in reverted])
+def _reverted(entries: list[Body]) -> list[str]:
+    return [key for body in entries if body.entry.kind == "revert" for key in body.entry.keys]
+
+
+def _gained(crossing: _Crossing) -> dict[str, None]:
+    """The keys that the files know of again. A key in doubt is left out, so it stays held."""
+    lost, reverted = _acts(crossing.lost), set(_reverted(crossing.gained))
+    # To undo a revert is to redo its keys, unless their acts are undone with it.
+    redone = [key for key in _reverted(crossing.lost) if key not in lost]
+    return dict.fromkeys(key for key in (*redone, *_acts(crossing.gained)) if key not in reverted)
 
 
 def _in_force(rows: Rows, keys: list[str]) -> list[tuple[Body, Effect]]:
@@ -136,7 +152,7 @@ def _in_force(rows: Rows, keys: list[str]) -> list[tuple[Body, Effect]]:
     return [(body, journal.shown(rows, body)) for body in bodies if body.effect.in_force]
 
 
-def _proposals(rows: Rows, crossing: _Crossing) -> list[Body]:
+def _proposals(rows: Rows, branch: str, edit: Edit, crossing: _Crossing) -> list[Body]:
     """The effects still to be made that no surviving trail asks for."""
     kept = {body.effect.key for body in crossing.gained if body.entry.effect}
     numbers = {body.entry.number for body in crossing.lost}
@@ -147,7 +163,16 @@ def _proposals(rows: Rows, crossing: _Crossing) -> list[Body]:
         for body in bodies
         if (body.effect.state == "proposed" or body.effect.owed)
         and (body.origin or body.entry.number) in numbers
+        and not (edit.action in ("rollback", "revert") and _is_anothers(rows, branch, body))
     ]
+
+
+def _is_anothers(rows: Rows, branch: str, proposal: Body) -> bool:
+    """Whether `branch` only inherited it, from a branch that still has it."""
+    owner, origin = proposal.effect.branch, proposal.origin or proposal.entry.number
+    if owner == branch or not rows.get(tables.BRANCH, owner):
+        return False
+    return not trail.apart(rows, [origin], [trail.end(rows, owner).entry])[0]
 
 
 def _require_safe(edit: Edit, effects: list[Effect], dropped: list[Body]) -> None:
@@ -186,7 +211,7 @@ def _mark(rows: Rows, body: Body, branch: str, *, behind: bool) -> None:
 
 def _regain(rows: Rows, branch: str, crossing: _Crossing) -> None:
     """A rollback forward brings back what an earlier one left behind."""
-    for key in _acted(crossing.gained, crossing.lost):
+    for key in _gained(crossing):
         _mark(rows, journal.get(rows, key), branch, behind=False)
     for past in crossing.gained:
         if past.entry.kind == "proposed":

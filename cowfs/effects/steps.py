@@ -98,7 +98,8 @@ def prepare(
     if old and old.effect.state == "confirmed":
         if record and name:
             _call(rows, record, branch, intent)
-        if journal.shown(rows, old).rolled_back:  # These files know of it again.
+        # These files know of it from now on, so going back past this leaves it behind.
+        if old.effect.branch != branch or journal.shown(rows, old).rolled_back:
             old = write(rows, "replayed", old, {}, on=branch)
         return old, False
     if record and name:

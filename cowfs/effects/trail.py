@@ -26,8 +26,6 @@ _OURS, _THEIRS, _BOTH = 1, 2, 3
 class End(Struct, frozen=True, array_like=True):
     entry: int = 0
     since: datetime = datetime.fromtimestamp(0, UTC)
-    inherited: bool = True
-    """The branch has added nothing since it was forked."""
 
 
 _END = Table("journal-trail", End)
@@ -54,9 +52,9 @@ def now(rows: Rows, branch: str) -> datetime:
     return max(datetime.now(UTC), head.time + TICK, end(rows, branch).since + TICK)
 
 
-def move(rows: Rows, branch: str, entry: int, moment: datetime, *, inherited: bool = False) -> None:
+def move(rows: Rows, branch: str, entry: int, moment: datetime) -> None:
     moment = max(moment, end(rows, branch).since)
-    rows.put(_END, f"{branch}\n{newest_first(moment)}", End(entry, moment, inherited))
+    rows.put(_END, f"{branch}\n{newest_first(moment)}", End(entry, moment))
 
 
 def apart(rows: Rows, ours: Iterable[int], theirs: Iterable[int]) -> tuple[list[Body], list[Body]]:
