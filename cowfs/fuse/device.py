@@ -111,7 +111,8 @@ def _require_fusepy() -> None:
 
 
 def _fusermount() -> str:
-    found = shutil.which("fusermount3")
+    # The system's own comes first, since PATH may lead into a workspace.
+    found = shutil.which("fusermount3", path=os.defpath) or shutil.which("fusermount3")
     if not found:
         raise MountFailed(
             "fusermount3 is missing, and only root can mount without it.",

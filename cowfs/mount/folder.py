@@ -9,6 +9,7 @@ The workspace's row records each intent, so whoever comes next resumes after a c
 If `plain_root` is not the branch's root, a write-back is due.
 """
 
+import errno
 import os
 import shlex
 from collections.abc import Iterator, Sequence
@@ -72,6 +73,11 @@ class Folder:
         with store.catalogue.reading(workspace) as rows:
             self.row = tables.get_workspace(rows)
             home = tables.branch_folder(store, tables.get_branch(rows, MAIN))
+        if store.path.resolve().is_relative_to(self.row.folder.resolve()):
+            raise Refused(
+                f"The store {quoted(store.path)} is inside the workspace that it saves.",
+                hint="Move it out again: a rollback would delete it.",
+            )
         self._stamps_path = home / "stamps"
         self._hidden, self._note = (name.format(workspace).encode() for name in (HIDDEN, NOTE))
         with disk.explained("open the workspace's folder"):
@@ -148,11 +154,13 @@ class Folder:
                 self._write_note()
                 os.fsync(self._top)  # The hidden folder must outlast what moves into it.
                 with self._hidden_folder() as hidden:
-                    self._move(names, self._top, hidden)
+                    stuck = self._move(names, self._top, hidden)
             self._record(phase="hidden")
         except Error:
             self._bring_up()
             raise
+        if stuck:
+            self._hide_by_copy(stuck)
 
     def reveal(self, branch: LiveBranch) -> None:
         """Make the folder plain and current again."""
@@ -176,18 +184,37 @@ class Folder:
             with disk.explained("open the hidden folder"), self._hidden_folder() as hidden:
                 self.write_back(branch, hidden, scan_first=True)
 
-    def save_strays(self, names: Sequence[bytes] | None = None) -> None:
-        """Save, report and then remove what was put beside the hidden folder."""
+    def save_strays(
+        self, names: Sequence[bytes] | None = None, saved: SealedTree | None = None
+    ) -> None:
+        """Remove what lies beside the hidden folder. Save and report what `saved` lacks of it."""
         if not (names := self._names(self._top) if names is None else names):
             return
         refuse_mounts_inside(self.row.folder)
         with self.store.objects.writing(), disk.explained("save what lay beneath the mount"):
             nothing, stamps = empty_tree(self.store.forest), Stamps(None)
-            found = Scan(self._top, nothing, 0, stamps, self.progress).run(
-                only=names, own_top=False
-            )
-            self._save_aside(found, list(real_deltas(nothing, found)))
+            saved = saved or nothing
+            found = Scan(self._top, saved, 0, stamps, self.progress).run(only=names, own_top=False)
+            self._save_aside(found, list(real_deltas(saved, found, names)))
             WriteBack(self._top, found, nothing, stamps, None).run(own_top=False)
+
+    def _hide_by_copy(self, names: list[bytes]) -> None:
+        """overlayfs cannot rename a folder that came with a container's image.
+
+        The phase is "hidden" by now, so after a crash the store has the files, and what is left
+        of the originals counts as strays.
+        """
+        with self.store.objects.writing(), disk.explained("copy the plain files aside"):
+            whole = self._tree(self.row.plain_root)
+            moved = carry(whole, whole, [Delta(name, None, None) for name in names], 0)
+            self._record(plain_root=moved.root)
+            with self._hidden_folder() as hidden:
+                found = self._scan(hidden, moved, whole.next_inode())
+                self._save_aside(found, _unexplained(moved, found, whole))
+                WriteBack(hidden, found, whole, self.stamps, self.progress).run(own_top=False)
+            self._record(plain_root=whole.root)
+            self.save_strays(names, whole)
+        self.stamps.save()
 
     def _bring_up(self) -> None:
         with disk.explained("move the plain files back"):
@@ -205,14 +232,31 @@ class Folder:
             os.fsync(self._top)
         self._record(phase="plain")
 
-    def _move(self, names: list[bytes], source: int, destination: int) -> None:
-        tree = self._tree(self.row.plain_root)
+    def _move(self, names: list[bytes], source: int, destination: int) -> list[bytes]:
+        """Returns the names that this filesystem cannot rename."""
+        tree, stuck = self._tree(self.row.plain_root), []
         for name in names:
-            before = os.lstat(name, dir_fd=source)
+            try:
+                before = os.lstat(name, dir_fd=source)
+            except FileNotFoundError:  # Removed since the folder was listed.
+                continue
+            if os.access(name, os.F_OK, dir_fd=destination, follow_symlinks=False):
+                raise Busy(
+                    f"{quoted(name)} was created while cowfs was moving the folder's files.",
+                    hint="Stop the program that writes there, then run `cowfs unmount`.",
+                )
             locked = S_ISDIR(before.st_mode) and not before.st_mode & S_IWUSR
             if locked:  # Moving a folder rewrites its "..".
                 os.chmod(name, S_IMODE(before.st_mode) | S_IWUSR, dir_fd=source)
-            os.rename(name, name, src_dir_fd=source, dst_dir_fd=destination)
+            try:
+                os.rename(name, name, src_dir_fd=source, dst_dir_fd=destination)
+            except OSError as error:
+                if locked:
+                    os.chmod(name, S_IMODE(before.st_mode), dir_fd=source)
+                if error.errno != errno.EXDEV:
+                    raise
+                stuck.append(name)
+                continue
             if locked:
                 os.chmod(name, S_IMODE(before.st_mode), dir_fd=destination)
             # A move changes ctime. Carry the stamp over, or the file would be read again.
@@ -223,6 +267,7 @@ class Folder:
         os.fsync(destination)
         os.fsync(source)
         self.stamps.save()
+        return stuck
 
     def _save_aside(self, found: SealedTree, news: list[Delta]) -> None:
         if not news:

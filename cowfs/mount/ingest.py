@@ -67,7 +67,7 @@ class Scan:
                 found = os.lstat(name, dir_fd=fd)
                 ino = self._scan_entry(fd, folder, name, found, known.get(name, 0))
             except FileNotFoundError as error:
-                if error.filename == name:
+                if error.filename in (name, plain.by_descriptor(fd, name)):
                     continue
                 raise
             except OSError as error:

@@ -15,7 +15,7 @@ from cowfs.history.diff import Delta, deltas
 from cowfs.mount import plain
 from cowfs.mount.plain import Meter, Progress, Stamps
 from cowfs.text import quoted
-from cowfs.tree.inode import TYPE_BITS, Inode
+from cowfs.tree.inode import TYPE_BITS, Inode, clamp_time
 from cowfs.tree.sealed import SealedTree
 from cowfs_store import disk
 
@@ -125,12 +125,11 @@ class WriteBack:
             self._sync_each = False
         elif not self._replace(folder, name, path, new):
             return
-        self._stamps.known.add(Stamps.of(os.lstat(name, dir_fd=folder), new))
+        self._stamp(folder, name, new)
 
     def _put_links(self, inode: Inode) -> None:
         first, *others = map(self._new.path_of, inode.links)
         folder, first_name = self._enter_parent(first)
-        self._check_unchanged(folder, first, self._old.at(first))
         if not self._replace(folder, first_name, first, inode):
             return
         source = os.dup(folder)
@@ -147,9 +146,15 @@ class WriteBack:
                     follow_symlinks=False,
                 )
                 os.rename(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
-            self._stamps.known.add(Stamps.of(os.lstat(first_name, dir_fd=source), inode))
+            self._stamp(source, first_name, inode)
         finally:
             os.close(source)
+
+    def _stamp(self, folder: int, name: bytes, inode: Inode) -> None:
+        """Not if it was edited already, or if the filesystem could not keep its time."""
+        with suppress(FileNotFoundError):
+            if _looks_like(found := os.lstat(name, dir_fd=folder), inode):
+                self._stamps.known.add(Stamps.of(found, inode))
 
     def _replace(self, folder: int, name: bytes, path: bytes, inode: Inode) -> bool:
         temporary = _temporary_name()
@@ -166,6 +171,8 @@ class WriteBack:
                         self.incomplete.append(path)
                         return False
                 self.set_attributes(plain.by_descriptor(folder, temporary), path, inode)
+            # Only now, since writing a large file leaves time for an edit.
+            self._check_unchanged(folder, path, self._old.at(path))
             os.rename(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
         except BaseException:
             with suppress(OSError):
@@ -205,7 +212,7 @@ class WriteBack:
         kind = found.st_mode & TYPE_BITS
         if old is None or kind != old.kind:
             raise _changed(path)
-        if kind != S_IFDIR and (found.st_size, found.st_mtime_ns) != (old.size, old.mtime):
+        if kind != S_IFDIR and not _looks_like(found, old):
             raise _changed(path)
         return found
 
@@ -237,6 +244,10 @@ class WriteBack:
             if error.errno not in _NOT_ALLOWED + also:
                 raise
             self.incomplete.append(path)
+
+
+def _looks_like(found: os.stat_result, inode: Inode) -> bool:
+    return (found.st_size, clamp_time(found.st_mtime_ns)) == (inode.size, inode.mtime)
 
 
 def _require_inside(path: bytes) -> None:
