@@ -7,8 +7,9 @@ from cowfs.api.session import Session
 from cowfs.effects import planning
 from cowfs.effects.child import NotStarted
 from cowfs.effects.commands import EffectResult, Effects
-from cowfs.effects.exact import BadProof, TooLarge, Verified
-from cowfs.effects.exact import Summary as PlanSummary
+from cowfs.effects.exact.answers import BadProof, Verified
+from cowfs.effects.exact.answers import Summary as PlanSummary
+from cowfs.effects.exact.limits import TooLarge
 from cowfs.effects.leases import Lease, Leases
 from cowfs.effects.once import NotSent
 from cowfs.effects.planning import Rejected

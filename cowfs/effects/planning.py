@@ -1,5 +1,7 @@
 """The exact checker's record in the catalogue, and cowfs's edits in the checker's terms."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
@@ -10,7 +12,6 @@ import msgspec
 
 from cowfs.effects import exact, trail
 from cowfs.effects.edit import Edit
-from cowfs.effects.exact.workflow import leaf_of
 from cowfs.errors import Error, Invalid, Refused
 from cowfs.rows import Checkpoint
 from cowfs_store import disk
@@ -32,6 +33,12 @@ class Rejected(Refused):
 def load(rows: Rows) -> exact.Record | None:
     stored = rows.get(_RECORD, "")
     return msgspec.msgpack.decode(stored, type=exact.Record) if stored else None
+
+
+def preload(rows: Rows) -> None:
+    """Import the checker if an edit will need it. A mount must not import while it is paused."""
+    if rows.get(_RECORD, ""):
+        exact.load()
 
 
 def save(rows: Rows, record: exact.Record, moment: datetime) -> None:
@@ -100,7 +107,7 @@ def _is_retry(record: exact.Record, branch: str, checkpoint: str) -> bool:
     point = record.checkpoints[checkpoint]
     then, now = (
         record.remaining(point.stint, point.calls),
-        record.remaining(leaf_of(record, branch)),
+        record.remaining(exact.leaf_of(record, branch)),
     )
     return "rewind" in record.waive and then == now
 

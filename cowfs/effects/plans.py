@@ -1,5 +1,7 @@
 """Declaring a task to the exact checker."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,5 +1,7 @@
 """An effect's changes of state. Each function runs inside one catalogue transaction."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import Any
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import structs
 
+from cowfs.effects import planning
 from cowfs.errors import Busy, Error, Refused, StorageFailed
 from cowfs.fuse import device, invalidate
 from cowfs.fuse.server import Server
@@ -155,6 +156,8 @@ class Mount(Service):
 
         with self._switching:
             self.barrier()
+            with self.branch.store.catalogue.reading(self.branch.workspace) as rows:
+                planning.preload(rows)
             with self.branch.paused():
                 switched, transition = switch(self.branch, request, find_stale)
                 if isinstance(self.server, Server):  # With the other, the kernel caches nothing.

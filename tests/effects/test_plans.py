@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -131,3 +133,14 @@ def test_rewind_lets_a_step_be_retried_but_not_drop_work_twice(plain_ws, release
     act(plain_ws, "approve")
     with pytest.raises(cowfs.Refused, match="has not waived"):
         plain_ws.rollback(start)
+
+
+def test_nothing_loads_the_checker_without_a_plan(plain_ws):
+    script = (
+        "import sys, cowfs, cowfs.mount.daemon\n"
+        "ws = cowfs.Workspace.open(sys.argv[1])\n"
+        "ws.effects.once('k', lambda: 1), ws.rollback(), ws.status()\n"
+        "print('cowfs.effects.exact.search' in sys.modules)"
+    )
+    words = [sys.executable, "-c", script, plain_ws.path]
+    assert subprocess.run(words, capture_output=True, check=True).stdout == b"False\n"

@@ -30,56 +30,23 @@ merged, picked or deleted. Their calls are denied and their edits invalid, so as
 only if every branch that it reads takes part.
 """
 
-from cowfs.effects.exact.calls import call, permitted
-from cowfs.effects.exact.derive import waived
-from cowfs.effects.exact.edits import certify, checkpoint, edit, set_plan
-from cowfs.effects.exact.limits import TooLarge
-from cowfs.effects.exact.planfile import parse_plan
-from cowfs.effects.exact.record import Action, Plan, Record, digest_of
-from cowfs.effects.exact.requests import (
-    DeleteBranch,
-    Extend,
-    ForkChoice,
-    ForkParallel,
-    MergeJoin,
-    MergeSelect,
-    Request,
-    RestoreLive,
-    RestoreReplace,
-)
-from cowfs.effects.exact.summary import BranchSummary, Summary, covers, summarize
-from cowfs.effects.exact.verdict import Verdict
-from cowfs.effects.exact.verifier import BadProof, Verified, verify
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Action",
-    "BadProof",
-    "BranchSummary",
-    "DeleteBranch",
-    "Extend",
-    "ForkChoice",
-    "ForkParallel",
-    "MergeJoin",
-    "MergeSelect",
-    "Plan",
-    "Record",
-    "Request",
-    "RestoreLive",
-    "RestoreReplace",
-    "Summary",
-    "TooLarge",
-    "Verdict",
-    "Verified",
-    "call",
-    "certify",
-    "checkpoint",
-    "covers",
-    "digest_of",
-    "edit",
-    "parse_plan",
-    "permitted",
-    "set_plan",
-    "summarize",
-    "verify",
-    "waived",
-]
+
+def load() -> ModuleType:
+    """Import the whole checker. Workspaces without a plan never pay for that."""
+    return import_module(f"{__name__}._public")
+
+
+if TYPE_CHECKING:
+    from cowfs.effects.exact._public import *  # noqa: F403
+else:
+
+    def __getattr__(name):
+        # `from cowfs.effects.exact import limits` asks here first.
+        if name.startswith("_") or find_spec(f"{__name__}.{name}"):
+            raise AttributeError(name)
+        return globals().setdefault(name, getattr(load(), name))

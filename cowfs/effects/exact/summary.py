@@ -1,33 +1,10 @@
 """What `plan show` tells."""
 
-from typing import Literal
-
-from msgspec import Struct
-
 from cowfs.effects.exact import workflow as tree
+from cowfs.effects.exact.answers import BranchSummary, Summary
 from cowfs.effects.exact.calls import permitted
 from cowfs.effects.exact.contract import finished
-from cowfs.effects.exact.policy import Policy
-from cowfs.effects.exact.record import Action, Consent, Form, Record
-
-
-class BranchSummary(Struct, frozen=True):
-    name: str
-    state: Literal["open", "finished", "lost"]
-    outcomes: list[list[str]]  # The actions that remain in each.
-    next: list[str]
-
-
-class Summary(Struct, frozen=True):
-    owner: str
-    version: int
-    epoch: int
-    actions: dict[str, Action]
-    policy: Policy
-    rules: dict[str, Form]
-    waive: tuple[Consent, ...]
-    log: list[str]
-    branches: list[BranchSummary]
+from cowfs.effects.exact.record import Record
 
 
 def covers(record: Record, branch: str) -> bool:

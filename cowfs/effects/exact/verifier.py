@@ -6,33 +6,15 @@ its own, so that a fault in the search cannot vouch for itself.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Literal
 
 import msgspec
 
 from cowfs.effects.exact import limits
+from cowfs.effects.exact.answers import BadProof, Verified
 from cowfs.effects.exact.derive import derive
 from cowfs.effects.exact.proof import BadStates, Certificate, Pair, Rounds, Run
 from cowfs.effects.exact.record import Problem, digest_of
 from cowfs.errors import Error, Invalid
-
-
-class BadProof(Error):
-    """A certificate does not prove what it claims."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(
-            f"The certificate does not hold: {reason}.",
-            hint="Repeat the refused command for a fresh one.",
-        )
-
-
-class Verified(msgspec.Struct, frozen=True):
-    """`record_digest` equals `digest_of(record)` for the record that the proof is about."""
-
-    verdict: Literal["accept", "reject"]
-    message: str
-    record_digest: str
 
 
 def verify(text: str | bytes) -> Verified:
