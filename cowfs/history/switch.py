@@ -4,7 +4,7 @@ The saved checkpoint, the new head and the journal's verdict are one catalogue t
 after a crash the branch has its old files or its new ones, and the old ones are never lost.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from msgspec import Struct, structs
 
@@ -12,7 +12,8 @@ from cowfs import rows as tables
 from cowfs.effects import guard
 from cowfs.errors import Busy, Damaged, Refused
 from cowfs.history.branches import close_group, is_view, kept
-from cowfs.history.diff import real_deltas
+from cowfs.history.diff import Delta, real_deltas
+from cowfs.history.merge.units import presumed_top
 from cowfs.history.restore import carry
 from cowfs.history.soundness import departing, require_readable
 from cowfs.rows import Checkpoint, Label
@@ -111,11 +112,13 @@ def _destination(branch: LiveBranch, to: Return | Advance) -> SealedTree:
     # Programs kept writing while the caller worked: lay its changes over theirs.
     ours = list(real_deltas(start, wanted))
     if not to.overwrite:
-        _require_apart({d.path for d in ours}, {d.path for d in real_deltas(start, now)})
+        _require_apart(ours, real_deltas(start, now))
     return carry(now, wanted, ours, branch.files.layer.next_inode)
 
 
-def _require_apart(ours: set[bytes], theirs: set[bytes]) -> None:
+def _require_apart(*sides: Iterable[Delta]) -> None:
+    """A repository, or a database with its log, counts as one path: a mixture is corrupt."""
+    ours, theirs = ({presumed_top(delta.path) for delta in side} for side in sides)
     for paths, others in (ours, theirs), (theirs, ours):
         for path in paths:
             while path and path not in others:

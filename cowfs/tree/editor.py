@@ -32,7 +32,7 @@ class Editor:
         self.forest = tree.forest
         self.layer = Layer(tree, max(next_inode, tree.next_inode()))
         self.now = time.time_ns()
-        self._copies: dict[tuple[bytes, int], int] = {}
+        self._copies: dict[object, int] = {}
 
     def finish(self) -> SealedTree:
         tree = fold(self.layer)
@@ -95,10 +95,11 @@ class Editor:
             self.unlink(folder.ino, name)
             self._touch(folder.ino)
 
-    def copy(self, path: bytes, source: SealedTree, inode: Inode) -> None:
+    def copy(self, path: bytes, source: SealedTree, inode: Inode, twin: int = 0) -> None:
         """Make `path` like one inode of another tree. A folder's entries are not copied.
 
         Missing parents are made like the source's. Hard links among the copies are kept.
+        `twin` is an equal inode of this tree, to link to instead.
         """
         self.relieve()
         if inode.is_folder and (present := self.at(path)) and present.is_folder:
@@ -106,8 +107,8 @@ class Editor:
             self._touch(present.ino)
             return
         parent, name = self._vacate(path, source)
-        identity = source.root, inode.ino
-        if (twin := self._copies.get(identity)) and self.layer.find(twin):
+        identity = source.root, inode.ino, inode.mode, inode.uid, inode.gid, inode.xattrs
+        if (twin := twin or self._copies.get(identity, 0)) and self.layer.find(twin):
             self.link(parent, name, twin)
             return
         made = self.create(parent, name, inode)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import chain
 from stat import S_IFLNK, S_IFREG
 
-from cowfs.history.merge.versions import Entries, Side, Version, opposite
+from cowfs.history.merge.versions import Entries, Side, Version, folders_above, is_folder, opposite
 
 _SIMILAR = 0.5
 _MAX_COMPARED_SIZE = 1 << 20
@@ -21,6 +21,38 @@ Files = dict[bytes, Version]
 
 def renames(entries: Entries, side: Side) -> dict[bytes, bytes]:
     """New paths by old path."""
+    removed, added = _removed_and_added(entries, side)
+    contested = {path for path in removed if entries[path].changed(opposite(side))}
+    if not contested or not added:
+        return {}
+    moves = dict(_unedited(removed, added))
+    moves |= _edited({path: removed[path] for path in sorted(contested - moves.keys())}, added)
+    return {old: new for old, new in moves.items() if old in contested}
+
+
+def folder_renames(entries: Entries, side: Side, gone: set[bytes]) -> dict[bytes, bytes]:
+    """For those of `gone` that have one, the new folder that holds most of their files."""
+    removed, added = _removed_and_added(entries, side)
+    held = Counter(up for path in removed for up in folders_above(path) if up in gone)
+    if not held:
+        return {}
+    moves = dict(_unedited(removed, added))
+    inside = {p: v for p, v in removed.items() if not gone.isdisjoint(folders_above(p))}
+    moves |= _edited(inside, added)
+    votes = Counter(
+        (up, new.removesuffix(rest))
+        for old, new in moves.items()
+        for up in folders_above(old)
+        if up in gone and new.endswith(rest := old.removeprefix(up))
+    )
+    return {
+        old: new
+        for (old, new), files in votes.items()
+        if files * 2 > held[old] and new in entries and not is_folder(entries[new].base)
+    }
+
+
+def _removed_and_added(entries: Entries, side: Side) -> tuple[Files, Files]:
     removed: Files = {}
     added: Files = {}
     for path, entry in entries.items():
@@ -29,12 +61,7 @@ def renames(entries: Entries, side: Side) -> dict[bytes, bytes]:
             removed[path] = old
         elif new and not old and new.inode.kind in (S_IFREG, S_IFLNK):
             added[path] = new
-    contested = {path for path in removed if entries[path].changed(opposite(side))}
-    if not contested or not added:
-        return {}
-    moves = dict(_unedited(removed, added))
-    moves |= _edited({path: removed[path] for path in sorted(contested - moves.keys())}, added)
-    return {old: new for old, new in moves.items() if old in contested}
+    return removed, added
 
 
 def _unedited(removed: Files, added: Files) -> Iterator[tuple[bytes, bytes]]:

@@ -7,7 +7,7 @@ from itertools import count
 
 from cowfs.history.diff import Delta, real_deltas, within
 from cowfs.history.merge.files import Decision, Policy, choose, merge_path
-from cowfs.history.merge.renames import renames
+from cowfs.history.merge.renames import folder_renames, renames
 from cowfs.history.merge.units import Unit, Units, differs
 from cowfs.history.merge.versions import (
     Entries,
@@ -26,6 +26,7 @@ from cowfs.tree.inode import MAX_NAME
 from cowfs.tree.sealed import SealedTree, join
 
 _SIDES: tuple[Side, Side] = ("ours", "theirs")
+_MOST_NAMES = 16  # Of one file, to look among for its twin.
 _UNIT_CONFLICTS = {
     "repository": "a git repository, changed on both sides",
     "database": "a database, changed on both sides",
@@ -60,6 +61,8 @@ class Merge:
         self._follow_renames(loose)
         for path, entry in loose.items():
             self._decide(path, merge_path(entry, policy))
+        for side in _SIDES:
+            self._follow_folders(loose, side)
         self._mend_folders()
 
     def write(self, floor: int) -> SealedTree:
@@ -73,8 +76,17 @@ class Merge:
                 editor.relieve()
                 editor.remove(path)
             elif version and not same(version, present):
-                editor.copy(path, version.tree, version.inode)
+                editor.copy(path, version.tree, version.inode, self._lasting_twin(version))
         return editor.finish()
+
+    def _lasting_twin(self, version: Version) -> int:
+        """Our inode for another name of a hard-linked file, if neither side has changed it."""
+        tree, inode, _ = version
+        if len(inode.links) < 2:
+            return 0
+        paths = map(tree.path_of, inode.links[:_MOST_NAMES])
+        others = (self._ours.at(path) for path in paths if path not in self._entries)
+        return next((o.ino for o in others if o and same(Version(self._ours, o), version)), 0)
 
     def _selected(self, deltas: list[Delta], paths: Sequence[bytes]) -> list[Delta]:
         """Those within `paths`, the rest of their units, and the folders that they need."""
@@ -167,6 +179,30 @@ class Merge:
             self.conflicts[old] = ", ".join(f"{fate} in {name}" for fate, name in sides)
             for path in targets:
                 self._decide(path, choose(loose.pop(path), self._policy, ""))
+
+    def _follow_folders(self, loose: Entries, mover: Side) -> None:
+        """What the other side added to a renamed folder goes along: all of it, or none."""
+        result = self._result
+        left: dict[bytes, list[bytes]] = defaultdict(list)
+        for path, version in result.items():
+            if version and path not in self._caches:
+                gone = (up for up in folders_above(path) if up in result and not result[up])
+                if (
+                    (folder := next(gone, b""))
+                    and folder in loose
+                    and not loose[folder].side(mover)
+                ):
+                    left[folder].append(path)
+        if not left:
+            return
+        for old, new in folder_renames(self._entries, mover, set(left)).items():
+            moves = {path: new + path.removeprefix(old) for path in left[old]}
+            if is_folder(result.get(new)) and all(
+                path in loose and path not in self.conflicts and to not in result
+                for path, to in moves.items()
+            ):
+                for path, to in moves.items():
+                    result[to], result[path] = result[path], None
 
     def _mend_folders(self) -> None:
         """Paths were decided one by one, so some may be left with no folder to be in."""

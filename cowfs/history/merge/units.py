@@ -61,6 +61,14 @@ class Units:
         return False
 
 
+def presumed_top(path: bytes) -> bytes:
+    """The repository or database that a path would belong to by its name alone, or the path."""
+    above, repository, _ = (b"/" + path).partition(b"/.git/")
+    if repository:
+        return (above + b"/.git")[1:]
+    return next((path.removesuffix(s) for s in _SIDE_FILES if path.endswith(s)), path) or path
+
+
 def differs(unit: Unit, path: bytes, one: Version | None, other: Version | None) -> bool:
     """Whether two versions of a member differ by more than what a mere reader leaves behind."""
     if same(one, other):
