@@ -33,14 +33,17 @@ _CANDIDATE_BYTES = 64 << 20  # Two million objects. With more, the sweep goes ro
 class _Marker:
     def __init__(self, store: Store, progress: Progress | None) -> None:
         self.store, self.marks = store, Marks()
-        self.unindexed = False
-        """Whether a chunk in use is absent from the index. A pack may hold it all the same."""
+        self._unindexed = False
+        """Whether an object in use is absent from the index. A pack may hold it all the same."""
         self._nodes: set[Digest] = set()
-        with store.catalogue.reading() as rows:
-            self._lazy = {workspace for workspace, _ in rows.items(ORIGIN)}
+        self._lazy: set[str] = set()
+        self._unwalked: dict[Digest, Root] = {}
+        """The nodes of lazy clones that were not here, each with a root that leads to it."""
         self._meter = Meter("Finding what is in use", progress)
 
     def mark(self, found: Iterable[Root]) -> None:
+        with self.store.catalogue.reading() as rows:
+            self._lazy.update(workspace for workspace, _ in rows.items(ORIGIN))
         for root in found:
             try:
                 self._tree(root) if root.is_tree else self._object(root.digest)
@@ -56,19 +59,39 @@ class _Marker:
             self.mark(Root(root, True, "", "a", "mount") for root in holdings.roots)
             self.mark(Root(chunk, False, "", "an open", "file") for chunk in holdings.chunks)
 
+    def mark_stragglers(self) -> None:
+        """Follow what has been fetched since it was passed over, or lies unindexed in a pack.
+
+        Call with the exclusive lock.
+        """
+        objects = self.store.objects
+        while True:
+            arrived = [digest for digest in self._unwalked if objects.has(digest)]
+            self.mark(self._unwalked.pop(digest)._replace(digest=digest) for digest in arrived)
+            if not self._unindexed or not reindex(
+                objects, lambda digest: digest in self.marks and not objects.has(digest)
+            ):
+                return
+
     def _tree(self, root: Root) -> None:
-        has = self.store.objects.has
+        def is_absent(node: Digest) -> bool:
+            if self.store.objects.has(node):
+                return False
+            self._unwalked[node] = root
+            self._object(node)
+            return True
+
         # A mount does not say whose tree it holds.
         lazy = root.workspace in self._lazy if root.workspace else bool(self._lazy)
-        on_replica = (lambda digest: not has(digest)) if lazy else None
-        for digest, _ in reach(self.store.forest, root.digest, self._nodes, on_replica):
+        skip = is_absent if lazy else None
+        for digest, _ in reach(self.store.forest, root.digest, self._nodes, skip):
             self._object(digest)
 
     def _object(self, digest: Digest) -> None:
         if digest not in self.marks and digest != LOST:
             self.marks.add(digest)
             self._meter.add(1, 0)
-            self.unindexed = self.unindexed or not self.store.objects.has(digest)
+            self._unindexed = self._unindexed or not self.store.objects.has(digest)
 
 
 def reclaimable(store: Store, without: Collection[str], progress: Progress | None) -> int:
@@ -123,8 +146,7 @@ def _forget(store: Store, marker: _Marker, unused: bytearray) -> dict[int, int]:
     with objects.writing(exclusive=True):
         marker.mark_held()
         marker.mark(roots.catalogued(store))
-        if marker.unindexed:
-            reindex(objects, lambda digest: digest in marker.marks and not objects.has(digest))
+        marker.mark_stragglers()
         digests = (
             bytes(unused[at : at + DIGEST_SIZE]) for at in range(0, len(unused), DIGEST_SIZE)
         )
