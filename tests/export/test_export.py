@@ -169,6 +169,7 @@ def test_damage_in_the_store_names_the_file(project, tmp_path, store_path):
     data = bytes(range(256))
     write(project, {"precious": data})
     ws = cowfs.Workspace.init(project)
+    (project / "precious").unlink()  # Or a scan may read it again, which mends the store.
     for pack in store_path.glob("packs/*.pack"):
         pack.write_bytes(pack.read_bytes().replace(data, data[::-1]))
     with pytest.raises(cowfs.Damaged, match="precious"):
