@@ -15,6 +15,7 @@ from cowfs.integrity.check import Check
 from cowfs.integrity.findings import Checked
 from cowfs.integrity.rescue import rescue
 from cowfs.mount.plain import Progress
+from cowfs.replica.keep import is_lazy
 from cowfs.retention import owners
 from cowfs.text import quoted
 from cowfs.tree.editor import empty_tree
@@ -35,6 +36,13 @@ def fsck(store: Store, *, repair: bool, progress: Progress | None) -> Checked:
                 store.objects.index.start_afresh()
                 repairs.append(f"Rebuilt the index: {reindex(store.objects):,} objects.")
             check = Check(store, progress).run()
+        elif repair and _has_lazy_clone(check):
+            # The check takes whatever the index lacks to be on the replica.
+            with store.objects.writing(exclusive=True):
+                found = reindex(store.objects)
+            if found:
+                repairs.append(f"Objects found again in the packs: {found:,}.")
+                check = Check(store, progress).run()
         # A healed node can reveal more damage below it.
         while repair and (wanted := _to_heal(check) - tried):
             tried |= wanted
@@ -52,6 +60,11 @@ def fsck(store: Store, *, repair: bool, progress: Progress | None) -> Checked:
         bytes=check.bytes,
         checkpoints=check.checkpoints,
     )
+
+
+def _has_lazy_clone(check: Check) -> bool:
+    readable = all(problem.kind != "catalogue" for problem in check.problems)
+    return readable and is_lazy(check.store)
 
 
 def _to_heal(check: Check) -> set[tuple[str, Digest]]:

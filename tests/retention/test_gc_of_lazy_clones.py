@@ -22,13 +22,14 @@ def lazy(plain_ws, project, tmp_path):
     copy.unmount()
 
 
-def test_work_that_the_index_has_lost_is_not_taken_to_be_on_the_replica(lazy):
+@pytest.mark.parametrize("words", [["gc"], ["fsck", "--repair"]])
+def test_work_that_the_index_has_lost_is_not_taken_to_be_on_the_replica(lazy, words):
     write(lazy.path, {"new": "only here"})
     taken = lazy.resolve(lazy.checkpoint("mine"))
     lazy.gc()  # The log is gone now.
     index = lazy._store.objects.index
     index.remove([digest for digest, _ in index.items()])
-    cowfs.gc(lazy.store)
+    cli("--store", lazy.store, *words, cwd=lazy.path.parent)
     assert cli("cat", taken.id, "new", cwd=lazy.path).stdout == "only here"
 
 
