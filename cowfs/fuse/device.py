@@ -111,14 +111,13 @@ def _require_fusepy() -> None:
 
 
 def _fusermount() -> str:
-    # The system's own comes first, since PATH may lead into a workspace.
-    found = shutil.which("fusermount3", path=os.defpath) or shutil.which("fusermount3")
+    found = shutil.which("fusermount3")
     if not found:
         raise MountFailed(
             "fusermount3 is missing, and only root can mount without it.",
             hint="Install the fuse3 package, as with `sudo apt install fuse3`.",
         )
-    return found
+    return shutil.which("fusermount3", path=os.defpath) or found  # PATH may lead into a workspace.
 
 
 def _mount_through_helper(folder: Path, options: str) -> int:
