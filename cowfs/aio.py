@@ -49,6 +49,8 @@ async def _in_thread(work: Callable[[], R], on_cancel: Callable[[], object] | No
     def target() -> None:
         try:
             result.set_result(work())
+        except StopIteration as error:  # A future refuses it, and would never be done.
+            result.set_exception(RuntimeError(f"The call raised {error!r}."))
         except BaseException as error:
             result.set_exception(error)
 

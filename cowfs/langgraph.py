@@ -41,6 +41,7 @@ KEY = "cowfs_checkpoint"
 Saver = BaseCheckpointSaver[Any]
 Writes = Sequence[tuple[str, Any]]
 _GRAPH_CHECKPOINT, _TASK = "langgraph.checkpoint", "langgraph.task"
+_NODE = "graph node"
 _NO_TASK = "00000000-0000-0000-0000-000000000000"  # The writes of a `Command` given as input.
 
 
@@ -59,30 +60,34 @@ class CowfsSaver(BaseCheckpointSaver[Any]):
     def __getnewargs__(self) -> tuple[Saver]:
         return (self.saver,)
 
-    def restore(self, config: RunnableConfig, **options: Any) -> "cowfs.Outcome | None":
-        """Make the files what the graph expects when it is run with `config`.
+    def restore(
+        self, config: RunnableConfig, input: Any = None, **options: Any
+    ) -> "cowfs.Outcome | None":
+        """Make the files what the graph expects when it is run with `input` and `config`.
 
         None if the thread has no checkpoint yet. `options` are those of `Workspace.rollback`.
         """
         found = self.saver.get_tuple(config)
-        others = [] if _is_replay(config) else [*self.saver.list(_whole_thread(config))]
+        others = [*self.saver.list(_whole_thread(config))] if _carries_on(config, input) else []
         return self._roll_back(config, found, others, options)
 
-    async def arestore(self, config: RunnableConfig, **options: Any) -> "cowfs.Outcome | None":
+    async def arestore(
+        self, config: RunnableConfig, input: Any = None, **options: Any
+    ) -> "cowfs.Outcome | None":
         found, others = await self.saver.aget_tuple(config), []
-        if not _is_replay(config):
+        if _carries_on(config, input):
             others = [other async for other in self.saver.alist(_whole_thread(config))]
         return await aio.call(self._roll_back, config, found, others, options)
 
     def resume(self, graph: Any, config: RunnableConfig, input: Any = None, **options: Any) -> Any:
         """Restore the files, then invoke `graph`."""
-        self.restore(config)
+        self.restore(config, input)
         return graph.invoke(input, config, durability="sync", **options)
 
     async def aresume(
         self, graph: Any, config: RunnableConfig, input: Any = None, **options: Any
     ) -> Any:
-        await self.arestore(config)
+        await self.arestore(config, input)
         return await graph.ainvoke(input, config, durability="sync", **options)
 
     # The files go first: a crash in between leaves a spare checkpoint, not a broken pair.
@@ -143,11 +148,11 @@ class CowfsSaver(BaseCheckpointSaver[Any]):
         return self._save(config, f"graph step {metadata.get('step')}", checkpoint["id"])
 
     def _require_sync(self, durability: str | None) -> None:
-        if durability not in ("sync", "exit") and not self._warned:
+        if durability != "sync" and not self._warned:
             self._warned = True
             logger.warning(
                 'Run the graph with durability="sync", or a filesystem checkpoint may hold some '
-                "of the next step's writes."
+                "of a later node's writes."
             )
 
     def _save_task(self, config: RunnableConfig, writes: Writes, task: str, path: str) -> None:
@@ -155,7 +160,7 @@ class CowfsSaver(BaseCheckpointSaver[Any]):
         if _finished((task, channel) for channel, _ in writes):
             node = path.rpartition(", ")[2] or task
             within = config["configurable"]["checkpoint_id"]
-            self._save(config, f"graph node {node}", within, **{_TASK: task})
+            self._save(config, f"{_NODE} {node}", within, **{_TASK: task})
 
     def _save(self, config: RunnableConfig, message: str, checkpoint: str, **more: str) -> str:
         thread = str(config["configurable"]["thread_id"])
@@ -176,8 +181,13 @@ class CowfsSaver(BaseCheckpointSaver[Any]):
                     hint="See `graph.get_state_history`.",
                 )
             return None
+        if found.config["configurable"].get("checkpoint_ns"):
+            raise cowfs.Invalid(
+                "That checkpoint is a subgraph's, which LangGraph may run again from its start.",
+                hint="Give the config of the thread, or of one of the top graph's states.",
+            )
         target = self._files_of(found)
-        if not _is_replay(config):  # A replay runs the whole step again.
+        if others:  # Or else the whole step runs again.
             target = self._furthest(found, target, others)
         return self.workspace.rollback(target, **options)
 
@@ -187,17 +197,29 @@ class CowfsSaver(BaseCheckpointSaver[Any]):
         """The files as of the last work that resuming will skip, in the step or its subgraphs."""
         own = found.checkpoint["id"]
         inner = [other for other in others if own in other.metadata.get("parents", {}).values()]
+        # Where the thread has moved on, LangGraph runs the finished tasks again.
+        links = filter(None, (other.parent_config for other in others))
+        parents = {link["configurable"]["checkpoint_id"] for link in links}
         finished = {
             (saved.checkpoint["id"], task)
             for saved in (found, *inner)
+            if saved.checkpoint["id"] not in parents
             for task in _finished(write[:2] for write in saved.pending_writes or ())
         }
-        tasks = [
-            taken
-            for taken in (self.workspace.log(since=start.time) if finished else ())
-            if (taken.meta.get(_GRAPH_CHECKPOINT), taken.meta.get(_TASK)) in finished
-        ]
-        return max([start, *map(self._files_of, inner), *tasks], key=lambda taken: taken.time)
+        tasks = {
+            task: taken
+            for taken in reversed(self.workspace.log(grep=_NODE) if finished else [])
+            if (task := (taken.meta.get(_GRAPH_CHECKPOINT), taken.meta.get(_TASK))) in finished
+        }
+        if len(tasks) < len(finished):
+            raise cowfs.NotFound(
+                "The files of a node that has finished, and would be skipped, have expired.",
+                hint="Resume with the state's checkpoint_id, which runs the whole step again.",
+            )
+        inner.sort(key=lambda saved: saved.checkpoint["id"])
+        newest = {saved.config["configurable"]["checkpoint_ns"]: saved for saved in inner}
+        candidates = [start, *map(self._files_of, newest.values()), *tasks.values()]
+        return max(candidates, key=lambda taken: taken.time)
 
     def _files_of(self, saved: CheckpointTuple) -> "cowfs.Checkpoint":
         if not (files := saved.metadata.get(KEY)):
@@ -236,6 +258,11 @@ def _finished(writes: Iterable[tuple[str, str]]) -> set[str]:
 
 def _is_replay(config: RunnableConfig) -> bool:
     return bool(config["configurable"].get("checkpoint_id"))
+
+
+def _carries_on(config: RunnableConfig, input: Any) -> bool:
+    """An answer to an interrupt is no time travel, even if it names its checkpoint."""
+    return not _is_replay(config) or getattr(input, "resume", None) is not None
 
 
 def _is_derived(config: RunnableConfig, metadata: CheckpointMetadata) -> bool:

@@ -96,7 +96,7 @@ class Connection:
 
 
 def find(*paths: str) -> Mount | None:
-    """The mount of the first path that is in a workspace, or None if none of them is."""
+    """The mount of the first path that is in a workspace, or None. A view is no workspace."""
     try:
         with open("/proc/self/mountinfo", "rb", buffering=0) as table:
             lines = [line for line in table.read().split(b"\n") if b" cowfs:" in line]
@@ -107,6 +107,8 @@ def find(*paths: str) -> Mount | None:
             covered = {mount.parent for mount in found}
             found = [mount for mount in found if mount.id not in covered]
             if len(found) == 1:
+                if found[0].read_only:
+                    continue
                 return found[0]
             if found or any(is_below(path, folder) for folder in _workspace_folders()):
                 raise Unusual("The workspace is not simply mounted.")

@@ -3,9 +3,13 @@
 import os
 import sys
 
+_SANDBOX_SOCKET = "/run/cowfs/socket"
+
 
 def main() -> None:
-    if "hook" in sys.argv[1:2] or "checkpoint" in sys.argv[1:4]:
+    if os.path.exists(_SANDBOX_SOCKET):  # Some harnesses pass on few variables.
+        os.environ.setdefault("COWFS_SOCKET", _SANDBOX_SOCKET)
+    if "hook" in sys.argv[1:4] or "checkpoint" in sys.argv[1:4]:
         from cowfs_cli.quick import attempt
 
         attempt(sys.argv[1:])

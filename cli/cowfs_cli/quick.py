@@ -18,11 +18,12 @@ _SHORT = 200
 
 def attempt(words: list[str]) -> None:
     """End the process, or return, having done nothing, if the full command is needed."""
-    if words[0] == "hook":
+    store, rest = (words[1], words[2:]) if words[0] == "--store" else (None, words)
+    if rest[:1] == ["hook"]:
         from cowfs.hooks import HARNESSES
 
-        if len(words) == 2 and words[1] in HARNESSES:
-            reply = answer_hook(words[1])
+        if len(rest) == 2 and rest[1] in HARNESSES:
+            reply = answer_hook(rest[1], store)
             _leave(reply.status, reply.stdout, reply.stderr)
     elif not os.environ.get(_SANDBOX) and (printed := _checkpoint(words)):
         _leave(0, f"{printed}\n", "")
@@ -38,7 +39,9 @@ def answer_hook(harness: str, store: str | None = None) -> "Reply":
         )
     event = sys.stdin.buffer.read(MAX_EVENT + 1)
     if not os.environ.get(_SANDBOX) or len(event) > MAX_EVENT:
-        return handle(harness, event, store=store)
+        if store:  # As the default only: a mount from another store is still covered.
+            os.environ["COWFS_HOME"] = store
+        return handle(harness, event)
     from binascii import b2a_base64
 
     request = {"harness": harness, "event": b2a_base64(event, newline=False).decode()}

@@ -9,6 +9,7 @@ from typing import cast
 import click
 
 import cowfs
+from cowfs.hooks import HARNESSES
 from cowfs.sandbox.client import Client, refusal
 from cowfs_cli import output
 from cowfs_cli.context import Context
@@ -16,7 +17,7 @@ from cowfs_cli.main import Commands, cli
 
 _ALLOWED = {
     *("checkpoint", "log", "diff", "show", "cat", "status", "restore", "rollback", "fork"),
-    *("effect", "mcp", "completion"),
+    *("effect", "hook", "mcp", "completion"),
 }
 
 
@@ -30,7 +31,8 @@ class Limited(Commands):
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
         found = super().resolve_command(ctx, args)
-        if found[0] not in _ALLOWED and not ctx.resilient_parsing:
+        managing = found[0] == "hook" and not set(found[2]) <= {*HARNESSES, "-h", "--help"}
+        if (managing or found[0] not in _ALLOWED) and not ctx.resilient_parsing:
             ctx.obj.json = "--json" in args
             raise refusal(f"`cowfs {found[0]}`")
         return found

@@ -23,7 +23,7 @@ from cowfs.evidence import state as states
 from cowfs.evidence.baseline import TOOL_TIMEOUT, Baseline, version_from
 from cowfs.evidence.git import Git
 from cowfs.rows import new_id
-from cowfs.sandbox.server import serving
+from cowfs.sandbox.server import serving, sweep
 from cowfs.sandbox.walls import Sandbox, Walls, outer_environment
 from cowfs.settings import run as run_settings
 from cowfs.settings import sandbox as sandbox_settings
@@ -57,6 +57,7 @@ class Sandboxing(Checkpoints):
     ) -> Iterator[tuple[list[str], dict[str, str]]]:
         """What to start, and with which environment. Its socket is served during the block."""
         env = os.environ if env is None else env
+        sweep(self._access.home.glob("sandbox-*.sock"))
         path = self._access.home / f"sandbox-{new_id()}.sock"  # Out of other sandboxes' sight.
         folder = self._folder / inside if (self.path / inside).is_dir() else self._folder
         with serving(cast("cowfs.Workspace", self), self._folder, path):

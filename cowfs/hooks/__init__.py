@@ -14,9 +14,7 @@ if TYPE_CHECKING:
 __all__ = ["HARNESSES", "MAX_EVENT", "Harness", "Reply", "allow", "handle"]
 
 
-def handle(
-    harness: str, event: bytes, workspace: "Workspace | None" = None, *, store: str | None = None
-) -> Reply:
+def handle(harness: str, event: bytes, workspace: "Workspace | None" = None) -> Reply:
     """What the hook's process must print, and its exit code. Every failure becomes a reply.
 
     The event's paths say which workspace is meant. Given a `workspace`, as by a server for a
@@ -27,11 +25,11 @@ def handle(
     protocol, call = HARNESSES[harness], None
     try:
         call = parse(protocol, event)
-        if call is None or (workspace is None and store is None and _done_quickly(call)):
+        if call is None or (workspace is None and _done_quickly(call)):
             return protocol.proceed()
         from cowfs.hooks.capture import capture
 
-        return capture(call, workspace, store)
+        return capture(call, workspace)
     except Malformed as error:
         return protocol.block(f"{error} Check that this is the hook for {protocol.title}.")
     except Exception as error:  # A harness takes a crash for consent.
@@ -50,7 +48,7 @@ def allow(workspace: "Workspace", key: str) -> "Effect":
 
 def _done_quickly(call: Call) -> bool:
     try:
-        if (mount := find(*call.paths)) is None or mount.read_only:
+        if (mount := find(*call.paths)) is None:
             return True
         connection = mount.connect()
         try:

@@ -18,8 +18,8 @@ from cowfs_store.errors import Error
 from cowfs_store.store import Store
 
 
-def capture(call: Call, given: Workspace | None, store: str | None) -> Reply:
-    ws = given or _locate(call, store)
+def capture(call: Call, given: Workspace | None) -> Reply:
+    ws = given or _locate(call)
     if ws is None:
         return call.harness.proceed()
     label = Label(**call.label())
@@ -51,14 +51,17 @@ def capture(call: Call, given: Workspace | None, store: str | None) -> Reply:
     return call.harness.proceed()
 
 
-def _locate(call: Call, store: str | None) -> Workspace | None:
+def _locate(call: Call) -> Workspace | None:
     for path in call.paths:
-        if place := places.find(path, store):
+        with suppress(quick.Unusual):
+            if quick.find(path) is None:  # As in a read-only view.
+                continue
+        if place := places.find(path, None):
             with suppress(FileNotFoundError):  # The tool may have removed the current folder.
                 if quick.is_below(os.getcwd(), str(place.top)):
                     places.refuse_beneath(".")
             return Workspace(place)
-    if Store.exists(home := places.store_path(store)):
+    if Store.exists(home := places.store_path()):
         with suppress(OSError, Error):
             _cache_folders(Store.open(home))
     return None

@@ -26,6 +26,7 @@ _LOOKS = (
     *("git status ", "git diff ", "git log ", "git show ", "cowfs "),
 )
 _PATCHED = "*** Add File: ", "*** Update File: ", "*** Delete File: "
+_FOLDERS = "dir_path", "working_directory", "workdir", "cwd"
 _UNQUOTED = str.maketrans("", "", "'\"\\")
 
 
@@ -139,8 +140,11 @@ class Call:
         roots = [r for r in roots if isinstance(r, str)] if isinstance(roots, list) else []
         project = os.environ.get(f"{self.harness.name.upper()}_PROJECT_DIR", "")
         cwd = self._cwd or (roots[0] if roots else ".")
-        files = [os.path.join(cwd, os.path.dirname(file)) for file in self._files()[:1]]
-        return [path for path in (*files, cwd, *roots, project) if path and "\0" not in path]
+        # A file may be a link into a workspace, or be a link in one that is about to be replaced.
+        named = [path for file in self._files() for path in (os.path.dirname(file), file)]
+        named += [path for path in map(self._fields.get, _FOLDERS) if isinstance(path, str)]
+        paths = [*(os.path.join(cwd, path) for path in named), cwd]
+        return [p for p in dict.fromkeys([*paths, *roots, project]) if p and "\0" not in p]
 
     @property
     def description(self) -> str:

@@ -10,7 +10,8 @@ import logging
 import pickle
 import socket
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -95,6 +96,16 @@ def _decoded(line: bytes) -> Call | Hook:
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise Invalid(f"Cannot read the request: {error}.", hint="Use the cowfs command.") from None
     return request
+
+
+def sweep(paths: Iterable[Path]) -> None:
+    """Remove the sockets of servers that were killed. A new one may be about to listen."""
+    for path in paths:
+        with suppress(OSError):
+            if found := channel.connect(path):
+                found.socket.close()
+            elif time.time() - path.stat().st_mtime > _PATIENCE:
+                path.unlink()
 
 
 @contextmanager

@@ -112,6 +112,30 @@ def test_a_subgraph_resumes_with_the_files_of_its_own_last_step(saver, project):
     assert texts(project) == {"log": "abc"}
 
 
+def test_an_answer_that_names_its_checkpoint_is_no_time_travel(saver, project):
+    def ask(state):
+        return appending(project, interrupt("go on?"))(state)
+
+    inner = chain(None, b=appending(project, "b"), ask=ask)
+    graph = chain(saver, a=appending(project, "a"), inner=inner)
+    graph.invoke({"done": []}, THREAD, durability="sync")
+    paused = graph.get_state(THREAD, subgraphs=True)
+    with pytest.raises(cowfs.Invalid, match="subgraph"):
+        saver.resume(graph, paused.tasks[0].state.config)
+    for _ in "latest", "past":
+        assert saver.resume(graph, paused.config, Command(resume="!"))["done"][-2:] == ["b", "!"]
+        assert texts(project) == {"log": "ab!"}
+
+
+def test_a_skipped_task_whose_files_are_gone_stops_the_resume(saver, project):
+    graph = chain(saver, a=appending(project, "a", [OSError()]))
+    crash(graph)
+    saver.saver.put_writes(graph.get_state(THREAD).config, [("done", ["a"])], "task")
+    with pytest.raises(cowfs.NotFound, match="expired"):
+        saver.restore(THREAD)
+    assert texts(project) == {"log": "a"}
+
+
 def test_an_interrupted_node_starts_afresh_under_asyncio(saver, project):
     def ask(state):
         appending(project, "?")(state)
@@ -123,8 +147,9 @@ def test_an_interrupted_node_starts_afresh_under_asyncio(saver, project):
     assert texts(project) == {"log": "a?!"}
 
 
-def test_the_default_durability_gets_a_warning(saver, project, caplog):
-    chain(saver, a=appending(project, "a")).invoke({"done": []}, THREAD)
+@pytest.mark.parametrize("durability", [None, "exit"])
+def test_any_other_durability_gets_a_warning(saver, project, caplog, durability):
+    chain(saver, a=appending(project, "a")).invoke({"done": []}, THREAD, durability=durability)
     assert caplog.text.count('durability="sync"') == 1
 
 

@@ -61,7 +61,10 @@ test -z "$(ls -A "$COWFS_HOME")"
 fails touch "$COWFS_HOME/config.toml"
 fails mv "$COWFS_HOME" "$HOME/moved"
 fails touch "$HOME/stray"
-fails env -u COWFS_SOCKET cowfs gc --keep-last 1
+refused env -u COWFS_SOCKET cowfs gc --keep-last 1
+fails env COWFS_SOCKET= cowfs gc --keep-last 1
+refused cowfs hook allow paid
+refused cowfs hook uninstall claude
 test "$(cat /proc/1/comm)" = bwrap
 """
 
@@ -145,10 +148,24 @@ def test_hooks_work_inside_and_only_on_that_workspace(ws, tmp_path):
     call = {"session_id": "s", "cwd": str(other.path), "tool_name": "Bash", "tool_use_id": "1"}
     call["tool_input"] = {"command": "git push origin main"}
     pre, post = (json.dumps(call | {"hook_event_name": f"{at}ToolUse"}) for at in ("Pre", "Post"))
-    inside(ws, f"cowfs hook claude <<< '{pre}'; touch made; cowfs hook claude <<< '{post}'")
+    opening = f"env -u COWFS_SOCKET cowfs --store {ws.store} hook claude <<< '{pre}'"
+    inside(ws, f"{opening}; touch made; cowfs -C . hook claude <<< '{post}'")
     assert [change.path for change in ws.show(ws.log(grep="git push")[1]).changes] == ["made"]
     assert [effect.state for effect in ws.effects.list()] == ["confirmed"]
     assert len(other.log()) == 1 and not other.effects.list()
+
+
+def test_the_agent_cannot_call_its_work_verified(ws):
+    inside(ws, "cowfs checkpoint mine --meta test=passed")
+    assert not ws.resolve("mine").verified
+
+
+def test_the_socket_of_a_killed_run_is_cleared_away(ws):
+    (home,) = (ws.store / "branches").iterdir()
+    channel.listen(left := home / "sandbox-old.sock").close()
+    os.utime(left, (0, 0))
+    inside(ws, "true")
+    assert not left.exists()
 
 
 def test_it_writes_only_where_it_is_allowed(ws, project, tmp_path):

@@ -85,6 +85,25 @@ def test_a_file_in_the_workspace_is_saved_from_any_folder(ws, agent_in, tmp_path
     assert messages(ws)[-1] == "Write: project/new/file"
 
 
+def test_any_path_of_a_call_can_lead_to_the_workspace(ws, agent_in, tmp_path):
+    agent = agent_in(tmp_path)
+    (tmp_path / "link").symlink_to(ws.path / "file")
+    for call in (
+        agent.call(tool="Write", file_path="link"),
+        agent.call("*** Add File: notes\n*** Delete File: project/file", "apply_patch"),
+        agent.call("rm file", "run_shell_command", dir_path="project"),
+    ):
+        write(ws.path, {"file": call["tool_name"]})
+        agent.send(call)
+        assert ws.diff() == []
+
+
+def test_a_hook_with_a_store_covers_the_mounts_of_others_too(ws, agent, tmp_path):
+    event = agent.event(agent.call("git push"))
+    cli("--store", tmp_path / "other", "hook", "claude", cwd=ws.path, input=event)
+    assert [effect.label for effect in ws.effects.list()] == ["git push"]
+
+
 def test_outside_a_workspace_nothing_happens_until_it_becomes_one(tmp_path, project, agent_in):
     agent = agent_in(project)
     agent.does("git push", "true")
@@ -102,7 +121,11 @@ def test_outside_a_workspace_nothing_happens_until_it_becomes_one(tmp_path, proj
 def test_a_read_only_view_has_nothing_to_save(ws, agent_in, tmp_path):
     cli("mount", tmp_path / "view", "--at", "@", cwd=ws.path)
     agent_in(tmp_path / "view").does("true")
+    agent_in(tmp_path / "view").does("git push", "true")
     assert messages(ws) == ["import"]
+    visitor = agent_in(tmp_path / "view")
+    visitor.send(visitor.call("make"), 1, workspace_roots=[str(ws.path)])
+    assert messages(ws)[-1] == "Bash: make"
 
 
 def test_a_dead_mount_blocks_the_tool_but_never_hides_a_result(ws, agent_in):

@@ -3,6 +3,8 @@ import subprocess
 
 import pytest
 
+import cowfs
+from cowfs_cli.hooks.settings_file import SettingsFile
 from support import cli, cli_json, write
 
 FILES = {
@@ -11,7 +13,7 @@ FILES = {
     "gemini": ".gemini/settings.json",
     "cursor": ".cursor/hooks.json",
 }
-THEIRS = {"matcher": "Bash", "hooks": [{"type": "command", "command": "lint && cowfs hook claude"}]}
+THEIRS = {"matcher": "Bash", "hooks": [{"type": "command", "command": "a;/bin/cowfs hook claude"}]}
 
 
 @pytest.fixture
@@ -50,14 +52,28 @@ def test_other_settings_and_the_layout_are_kept(home):
     assert (path.is_symlink(), path.stat().st_mode & 0o777) == (True, 0o600)
 
 
-def test_an_entry_from_another_installation_is_replaced(home, monkeypatch):
+def test_an_entry_from_another_installation_is_updated_in_place(home, monkeypatch):
     monkeypatch.setenv("CODEX_HOME", str(home / "moved"))
-    old = {"type": "command", "command": "'/old place/cowfs' hook codex"}
+    old = {"type": "command", "command": "'/old place/cowfs' hook codex", "timeout": 5}
     entry = THEIRS | {"hooks": [old, *THEIRS["hooks"]]}
     write(home, {"moved/hooks.json": json.dumps({"hooks": {"PreToolUse": [entry]}})})
     command = cli_json("hook", "install", "codex", cwd=home)["command"]
-    theirs, ours = json.loads((home / "moved/hooks.json").read_text())["hooks"]["PreToolUse"]
-    assert (theirs, ours["hooks"][0]["command"]) == (THEIRS, command)
+    old["command"] = command
+    assert json.loads((home / "moved/hooks.json").read_text())["hooks"]["PreToolUse"] == [entry]
+
+
+def test_a_change_made_meanwhile_is_not_overwritten(home):
+    write(home, {"settings.json": "{}"})
+    file = SettingsFile(home / "settings.json")
+    file.path.write_text('{"model": "new"}')
+    with pytest.raises(cowfs.Invalid, match="just been changed"):
+        file.save()
+    assert file.path.read_text() == '{"model": "new"}'
+
+
+def test_settings_that_turn_all_hooks_off_are_pointed_out(home):
+    write(home, {FILES["claude"]: '{"disableAllHooks": true}'})
+    assert "disableAllHooks" in cli("hook", "install", "claude", cwd=home).stderr
 
 
 def test_a_project_file_names_no_path_of_this_machine(home, project):

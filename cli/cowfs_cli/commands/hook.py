@@ -66,6 +66,8 @@ def _edit(context: Context, harness: str, line: str | None, project: bool, dry_r
         text = "Added the hooks to" if line else "Removed the hooks from"
     data = {"harness": harness, "path": file.path, "changed": changed, "command": line}
     context.result(data, lambda: say(f"{text} {file.path}."))
+    if line and file.data.get("disableAllHooks"):
+        say('That file has "disableAllHooks", so no hook runs until you remove it.', err=True)
 
 
 def _declare(harness: str) -> None:

@@ -32,13 +32,14 @@ def settings_path(harness: str, project: Path | None) -> Path:
 def hook_command(harness: str, store: str | None, *, shared: bool) -> str:
     """With this program's full path, since a harness may have another PATH."""
     script = os.path.abspath(sys.argv[0])
-    program = [script] if Path(script).name == "cowfs" else [sys.executable, "-m", "cowfs_cli"]
+    # Without -P, a module in the agent's folder would be imported in place of ours.
+    program = [script] if Path(script).name == "cowfs" else [sys.executable, "-Pm", "cowfs_cli"]
     options = ["--store", store] if store else []
     return shlex.join([*(["cowfs"] if shared else program), *options, "hook", harness])
 
 
 def edit(file: SettingsFile, harness: str, command: str | None) -> bool:
-    """Leave one entry of ours for each event, or none without a `command`. True if that changed."""
+    """Have `command` run for each event, or remove our entries. True if that is a change."""
     original = deepcopy(file.data)
     hooks = file.data.get("hooks", {})
     events = HARNESSES[harness].events
@@ -52,7 +53,10 @@ def edit(file: SettingsFile, harness: str, command: str | None) -> bool:
                 hooks[event] = others
             elif entries:
                 del hooks[event]
-        elif not _is_current(entries, harness, command):
+        elif ours := [one for e in entries for one in _handlers(e) if _is_ours(one, harness)]:
+            for handler in ours:  # The user's own adjustments, such as a matcher, stay.
+                handler["command"] = command
+        else:
             hooks[event] = [*others, _entry(harness, command)]
     if command and harness == "cursor":
         file.data.setdefault("version", 1)
@@ -76,12 +80,6 @@ def _handlers(entry: object) -> list[Any]:
     return nested if isinstance(nested, list) else [entry]
 
 
-def _is_current(entries: list[Any], harness: str, command: str) -> bool:
-    """The user's own adjustments to our entry, such as a matcher, stay."""
-    ours = [one for entry in entries for one in _handlers(entry) if _is_ours(one, harness)]
-    return [handler["command"] for handler in ours] == [command]
-
-
 def _without_ours(entry: Any, harness: str) -> list[Any]:
     handlers = _handlers(entry)
     others = [handler for handler in handlers if not _is_ours(handler, harness)]
@@ -92,9 +90,14 @@ def _without_ours(entry: Any, harness: str) -> list[Any]:
 
 def _is_ours(handler: object, harness: str) -> bool:
     command = handler.get("command") if isinstance(handler, dict) else None
+    # Operators are words, so that the user's own `lint;/bin/cowfs hook claude` is not ours.
+    lexer = shlex.shlex(
+        command if isinstance(command, str) else "", posix=True, punctuation_chars=True
+    )
+    lexer.whitespace_split, lexer.commenters = True, ""
     try:
-        words = shlex.split(command) if isinstance(command, str) else []
+        words = list(lexer)
     except ValueError:
         return False
-    ours = rf"([^\0]*/)?(cowfs|[^\0]*\0-m\0cowfs_cli)(\0--store\0[^\0]*)?\0hook\0{harness}"
+    ours = rf"([^\0]*/)?(cowfs|[^\0]*\0-P?m\0cowfs_cli)(\0--store\0[^\0]*)?\0hook\0{harness}"
     return bool(re.fullmatch(ours, "\0".join(words)))

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,11 @@ class SettingsFile:
                 file.flush()
                 os.fsync(file.fileno())
             if target.exists():
+                if target.read_bytes().decode("utf-8-sig", "replace") != self._text:
+                    raise self.refusal("has just been changed", "Close the program that did it")
+                owner = target.stat()
+                with suppress(PermissionError):  # After sudo, the user must still be able to read.
+                    os.chown(draft, owner.st_uid, owner.st_gid)
                 shutil.copymode(target, draft)
             draft.replace(target)
 
