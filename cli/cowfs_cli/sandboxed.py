@@ -34,7 +34,8 @@ class Limited(Commands):
         managing = found[0] == "hook" and not set(found[2]) <= {*HARNESSES, "-h", "--help"}
         if (managing or found[0] not in _ALLOWED) and not ctx.resilient_parsing:
             ctx.obj.json = "--json" in args
-            raise refusal(f"`cowfs {found[0]}`")
+            name = " ".join(args[: 1 + managing])
+            raise refusal(f"`cowfs {name}`")
         return found
 
 
