@@ -126,7 +126,11 @@ class Mount(Service):
         handlers, start = self.server.handlers, True
         for _ in range(1000):
             before = handlers.mapped_writes
-            self.companion.flush(self.path, start=start)
+            try:
+                self.companion.flush(self.path, start=start)
+            except Error:
+                self._follow_move()
+                self.companion.flush(self.path, start=start)
             if handlers.mapped_writes - before < _SHORT_QUEUE:
                 break
             start = False
@@ -221,10 +225,16 @@ class Mount(Service):
             for notice in self.unmount():  # Someone used umount.
                 logger.warning("%s", notice)
 
+    def _follow_move(self) -> bool:
+        """Whether the mount is still attached. A folder above it may have been renamed."""
+        for found in table.of_branch(self.branch.folder.name):
+            if found.id == self.mounted.id:
+                self.path = found.path
+                return True
+        return False
+
     def _detach(self, caller: int, insist: bool) -> None:
-        if not any(
-            found.id == self.mounted.id for found in table.of_branch(self.branch.folder.name)
-        ):
+        if not self._follow_move():
             return
         if self.ended.is_set():
             device.unmount(self.path, dead=True)
