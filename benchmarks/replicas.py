@@ -30,33 +30,27 @@ def run(bench: Bench) -> None:
         options = f"-q -r {shlex.quote(repository)} --password-file {key} --cache-dir {cache}"
         sh(f"restic {options} {words}", bench.scratch)
 
-    # restic reads a plain copy, so that it does not pay for the mount.
-    plain = bench.folder("plain")
-    sh(f"cp -a {tree} {plain} && sync", bench.scratch)
-    restic("init")
-    ws = bench.mount(tree)
-    ws.replicas.add("backup", url, key_file=key)
-    size = f"{files:,} files and {(tree / 'large.bin').stat().st_size >> 20} MiB"
+    edits = count()
+
+    def edit() -> None:
+        (tree / file_name(files // 2)).write_text(f"edit {next(edits)}")
 
     def push() -> None:
         sh("cowfs replica push", tree)
 
-    def backup() -> None:
-        restic(f"backup {plain}")
+    # restic goes first, while the folder is plain, so that it does not pay for the mount.
+    restic("init")
+    os.sync()
+    first_backup = timed(lambda: restic(f"backup {tree}"))
+    edit()
+    peer = timed(lambda: restic(f"backup {tree}"))
 
-    bench.record(f"first push of {size}", timed(push), timed(backup), "restic", 1)
+    ws = bench.mount(tree)
+    ws.replicas.add("backup", url, key_file=key)
+    size = f"{files:,} files and {(tree / 'large.bin').stat().st_size >> 20} MiB"
+    bench.record(f"first push of {size}", timed(push), first_backup, "restic", 1)
 
-    edits = count()
-
-    def edit(top: Path) -> None:
-        (top / file_name(files // 2)).write_text(f"edit {next(edits)}")
-
-    by_command, by_call, peer = in_turn(
-        3,
-        (lambda: edit(tree), push),
-        (lambda: edit(tree), ws.replicas.push),
-        (lambda: edit(plain), backup),
-    )
+    by_command, by_call = in_turn(3, (edit, push), (edit, ws.replicas.push))
     bench.record("push after a one-file edit, command", by_command, peer, "restic", 1 / 20)
     bench.record("push after a one-file edit, from Python", by_call, peer, "restic", 1 / 20)
 
@@ -78,7 +72,7 @@ def run(bench: Bench) -> None:
     small.replicas.push()
     os.sync()  # Or the first clone would wait for the disk to take what the others wrote.
     large, little = in_turn(
-        5, (None, lambda: clone(url, "--lazy")), (None, lambda: clone(small_url, "--lazy"))
+        3, (None, lambda: clone(url, "--lazy")), (None, lambda: clone(small_url, "--lazy"))
     )
     bench.record(f"lazy clone to first read, {size}", large, little, "100 files", 1.25)
     _long_history(bench, small, key)

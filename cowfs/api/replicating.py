@@ -70,7 +70,7 @@ class Replicating(Mounting):
         `lazy` mounts at once and fetches what is read. `workspace` picks one of several in the
         replica, by its id, its folder or that folder's name.
         """
-        from cowfs.replica import cloning, setup
+        from cowfs.replica import cloning, ownership, setup
         from cowfs_store.replica.vault import Vault
 
         folder, home = places.resolved(path), places.store_path(store)
@@ -100,18 +100,15 @@ class Replicating(Mounting):
                     folder.rmdir()
             raise
         try:
-            cloned = cls.mount(row.folder, store=opened.path, progress=progress)
+            ownership.take_over(opened, row.id)
+        except Error as error:
+            error.hint += " Remove this clone with `cowfs workspace delete`, then clone again."
+            raise
+        try:
+            return cls.mount(row.folder, store=opened.path, progress=progress)
         except MountFailed as error:
             error.hint += " The clone is in the store: `cowfs unmount` in it writes out its files."
             raise
-        with suppress(OSError):
-            if os.geteuid() not in (0, owner := folder.stat().st_uid):
-                logger.warning(
-                    "The files belong to user %d, as on the original machine. To own them, run "
-                    "`cowfs unmount` and then `cowfs mount`.",
-                    owner,
-                )
-        return cloned
 
 
 class Replicas:

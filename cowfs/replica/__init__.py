@@ -58,7 +58,7 @@ def await_journal(store: Store, workspace: str) -> None:
     """
     if not settings.load(store.path, workspace, Section).effects_wait:
         return
-    from cowfs.replica.push import push
+    from cowfs.replica.push import PartlyPushed, push
     from cowfs.replica.schedule import seal_mounts
 
     hint = "or turn the wait off with `cowfs config set replica.effects_wait false`."
@@ -71,6 +71,8 @@ def await_journal(store: Store, workspace: str) -> None:
     for row in found:
         try:
             push(store, workspace, row)
+        except PartlyPushed as error:  # The journal's entries need no object, so they are there.
+            logger.warning("%s %s", error, error.hint)
         except Error as error:
             raise Refused(
                 f"The effect has not started: the replica {row.name!r} lacks its entry. {error}",

@@ -1,7 +1,7 @@
 """Which catalogue rows a replica carries, and what they refer to."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import msgspec
@@ -9,13 +9,14 @@ from msgspec import structs
 
 from cowfs.blobs import BLOB
 from cowfs.history.branches import VIEW_PREFIX
-from cowfs.rows import BRANCH, CHECKPOINT, NAME, TIMELINE, BranchRow, Checkpoint
+from cowfs.rows import BRANCH, CHECKPOINT, MAIN, NAME, TIMELINE, BranchRow, Checkpoint
 from cowfs_store.catalogue import Rows
 from cowfs_store.chunks import Digest
 from cowfs_store.replica import changes
 
 _LOCAL = re.compile(f"~|counts/|cache|local|replica|{BRANCH.name}/{VIEW_PREFIX}".encode())
 _BRANCH, _CHECKPOINT, _BLOB = (f"{table.name}/".encode() for table in (BRANCH, CHECKPOINT, BLOB))
+MAIN_KEY = _BRANCH + MAIN.encode()
 _HISTORY = (_CHECKPOINT, _BLOB, f"{NAME.name}/".encode(), f"{TIMELINE.name}/".encode(), b"note/")
 
 _decode_branch = msgspec.msgpack.Decoder(BranchRow).decode
@@ -56,7 +57,7 @@ def is_forgetting(key: bytes, value: bytes | None) -> bool:
     return bool(checkpoint and checkpoint.dropped)
 
 
-def referents(rows: dict[bytes, bytes] | dict[bytes, bytes | None]) -> Referents:
+def referents(rows: Mapping[bytes, bytes | None]) -> Referents:
     found, checkpoints = Referents(), []
     for key, value in rows.items():
         if value is None:
@@ -74,6 +75,33 @@ def referents(rows: dict[bytes, bytes] | dict[bytes, bytes | None]) -> Referents
         if checkpoint.state:
             found.blobs.add(bytes.fromhex(checkpoint.state))
     return found
+
+
+def stand_ins(
+    rows: dict[bytes, bytes | None], unreadable: Container[Digest]
+) -> dict[bytes, bytes | None]:
+    """The rows that need unreadable objects, each with what may be sent instead, if anything.
+
+    A checkpoint goes as if gc had dropped it, so that the history around it stays connected.
+    """
+    found: dict[bytes, bytes | None] = {}
+    for key, value in rows.items():
+        needs = referents({key: value})
+        if value and any(digest in unreadable for digest in (*needs.roots, *needs.blobs)):
+            found[key] = None
+            if checkpoint := checkpoint_in(key, value):
+                dropped = structs.replace(checkpoint, root="", state=None, dropped=True)
+                found[key] = msgspec.msgpack.encode(dropped)
+    for key, value in rows.items():
+        branch = branch_in(key, value) if value else None
+        if branch and _CHECKPOINT + branch.head.encode() in found:
+            found[key] = None
+    return found
+
+
+def kept_checkpoints(rows: Mapping[bytes, bytes | None]) -> set[str]:
+    found = (checkpoint_in(key, value) for key, value in rows.items() if value)
+    return {checkpoint.id for checkpoint in found if checkpoint and not checkpoint.dropped}
 
 
 def pending(rows: Rows, watcher: str) -> Iterator[tuple[float, Checkpoint | None]]:

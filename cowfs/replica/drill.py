@@ -21,7 +21,7 @@ from cowfs.mount.plain import Progress, Stamps
 from cowfs.mount.writeback import WriteBack
 from cowfs.replica import cloning, health
 from cowfs.replica.keep import unpushed
-from cowfs.replica.rows import Drill, ReplicaRow, update_replica
+from cowfs.replica.rows import TAKEN_OVER, Drill, ReplicaRow, update_replica
 from cowfs.rows import MAIN, Checkpoint
 from cowfs.text import storable
 from cowfs.tree.sealed import SealedTree
@@ -114,8 +114,9 @@ def _restore(
 def _compare(store: Store, workspace: str, restored: Checkpoint) -> None:
     with store.catalogue.reading(workspace) as rows:
         ours = rows.get(tables.CHECKPOINT, restored.id)
-        # A purge changes a checkpoint's root, and the replica only learns of it from a push.
-        if ours and ours.root not in ("", restored.root) and ours.id not in unpushed(rows):
+        # A purge or a new owner changes a root, and the replica only learns of it from a push.
+        fitting = "", restored.root, rows.get(TAKEN_OVER, restored.root)
+        if ours and ours.root not in fitting and ours.id not in unpushed(rows):
             raise Damaged(
                 f"Checkpoint {ours.id} was restored with the root {restored.root}, "
                 f"and should have {ours.root}.",

@@ -64,6 +64,8 @@ def verify(store: Store, workspace: str, row: ReplicaRow, progress: Progress | N
         lost = _resend(job, damaged)
         if damaged or lists_damaged:
             _list_afresh(job)
+        with store.catalogue.writing(workspace) as rows:
+            update_replica(rows, row.name, lost=lost)
         pushed = job.run()
         if lost:
             raise Damaged(

@@ -57,6 +57,11 @@ def status(store: Store, workspace: str, row: ReplicaRow) -> ReplicaStatus:
         problems.append(
             f"Nothing has been pushed to the replica {name!r}. Run `cowfs replica push`."
         )
+    if row.lost and not row.failure:
+        problems.append(
+            f"The replica {name!r} has lost {row.lost:,} objects, so a full clone fails. "
+            f"`cowfs replica prune {name}` gives up the history that needs them."
+        )
     if row.rpo and row.pushed_at and lag > row.rpo:
         problems.append(
             f"The replica {name!r} is {_span(lag)} behind, past its recovery point of "

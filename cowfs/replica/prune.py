@@ -35,20 +35,21 @@ def prune(
         job.send(wanted)
         live = _live(store, wanted)
         dead = _repack(job, live)
-        base = job.ledger.state.base
+        # Listed first: what comes after the manifest may be a copy of this store building on it.
+        base, older = job.ledger.state.base, list(job.archive.own_objects())
         manifest = job.publish(
             snapshot,
             dict(rows),
             keep=lambda raw: raw[:DIGEST_SIZE] in live,
             prunes=base.prunes + 1 if base else 1,
         )
-        spared = _sweep(job, manifest)
+        spared = _sweep(job, manifest, older)
         job.finish(snapshot, len(rows))
         left = sum(job.archive.own_objects().values())
         stored = left + _borrowed_bytes(job)
         job.ledger.update(base=structs.replace(manifest, stored_bytes=stored))
         with store.catalogue.writing(workspace) as catalogue:
-            update_replica(catalogue, row.name, replica_bytes=stored, grew_by=0)
+            update_replica(catalogue, row.name, replica_bytes=stored, grew_by=0, lost=0)
         freed = max(0, sum(sizes.values()) - left)
         return Pruned(name=row.name, dropped_objects=dead, freed_bytes=freed, spared=spared)
 
@@ -56,6 +57,11 @@ def prune(
 def purge_from(store: Store, workspace: str, row: ReplicaRow) -> str:
     """Prune, and give the reason why purged data may remain there, if there is one."""
     try:
+        if row.active and (count := _only_there(store, workspace, row)):
+            return (
+                f"It holds checkpoints that gc has dropped here ({count:,}), and erasing there "
+                f"gives them up. To go ahead, run `cowfs replica prune {row.name}`."
+            )
         if row.active and prune(store, workspace, row).spared:
             return "A clone's backup builds on it. Purge in that clone too, then prune here."
     except Error as error:
@@ -63,6 +69,14 @@ def purge_from(store: Store, workspace: str, row: ReplicaRow) -> str:
     if row.origin:
         return "It also holds the workspace that this one was cloned from. Purge there too."
     return ""
+
+
+def _only_there(store: Store, workspace: str, row: ReplicaRow) -> int:
+    """How many checkpoints a prune would take the last copy of."""
+    with pushing(store, workspace, row, None) as job:
+        manifest = job.archive.latest()
+        there = carried.kept_checkpoints(job.archive.rows(manifest.parts if manifest else []))
+        return len(there - carried.kept_checkpoints(job.snapshot(everything=True).rows))
 
 
 def _live(store: Store, wanted: carried.Referents) -> dict[Digest, bool]:
@@ -91,7 +105,7 @@ def _repack(job: Push, live: dict[Digest, bool]) -> int:
     return dead
 
 
-def _sweep(job: Push, manifest: Manifest) -> int:
+def _sweep(job: Push, manifest: Manifest, older: list[str]) -> int:
     """Delete what the manifest does not name. Returns how much of it claims have spared."""
     archive = job.archive
     needed = {pack_name(Record.decode(raw).pack) for raw in job.ledger.records()}
@@ -100,7 +114,7 @@ def _sweep(job: Push, manifest: Manifest) -> int:
     needed |= {run.name for run in manifest.runs} | {part.name for part in manifest.parts}
     needed |= {archive.manifest_name(manifest.sequence), archive.page_name(manifest.sequence)}
     claimed = archive.claimed_by_others()  # Only now: see `reconcile._borrow`.
-    unneeded = [name for name in archive.own_objects() if name not in needed]
+    unneeded = [name for name in older if name not in needed]
     for name in unneeded:
         if name not in claimed:
             archive.vault.delete(name)

@@ -1,25 +1,25 @@
 """Send a replica what it lacks: packs, then indexes and rows, then the manifest."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import chain
 
 from msgspec import structs
 
 from cowfs import rows as tables
-from cowfs.errors import Busy, Error
+from cowfs.errors import Busy, Damaged, Error
 from cowfs.mount.plain import Meter, Progress
 from cowfs.replica import carried, health
 from cowfs.replica.reconcile import reconcile
 from cowfs.replica.rows import Pushed, ReplicaRow, turn, update_replica
-from cowfs.replica.walk import walk
+from cowfs.replica.walk import Visit, walk
 from cowfs.text import storable
 from cowfs_store import packs
 from cowfs_store.catalogue import Rows
 from cowfs_store.chunks import Digest
-from cowfs_store.objects import Missing
 from cowfs_store.replica import changes
 from cowfs_store.replica.archive import FORMAT, Archive, Manifest, RowChanges
 from cowfs_store.replica.errors import ObjectDamaged, ObjectExists
@@ -29,6 +29,13 @@ from cowfs_store.replica.transfer import Upload
 from cowfs_store.store import Store
 
 _NOTES_AT_ONCE = 2000  # A named checkpoint waits for the catalogue's writer, so keep turns short.
+
+
+_DAMAGE_HINT = "Run `cowfs fsck --repair`, then push again."
+
+
+class PartlyPushed(Damaged):
+    """The replica has everything except what the store cannot read."""
 
 
 @dataclass
@@ -84,20 +91,20 @@ class Push:
 
     def run(self) -> Pushed:
         self.prepare()
-        for attempts_left in 2, 1, 0:
+        for _ in range(3):  # gc may take files that no checkpoint holds, once they have changed.
             snapshot = self.snapshot(everything=not self.ledger.state.rows_known)
             changed = self.news(snapshot)
-            try:
-                self.send(carried.referents(changed))
+            if not (unreadable := self._send_readable(carried.referents(changed))):
                 break
-            except Missing:  # gc may take files that no checkpoint holds, once they have changed.
-                if not attempts_left:
-                    raise
+        left_out = self._leave_out(snapshot, changed, unreadable) if unreadable else None
         if changed:
             self.publish(snapshot, changed)
         elif not self.ledger.state.rows_known:
             self.ledger.update(rows_known=True)
-        return self.finish(snapshot, len(changed))
+        pushed = self.finish(snapshot, len(changed))
+        if left_out:
+            raise left_out
+        return pushed
 
     def prepare(self) -> None:
         with self.store.catalogue.reading(self.workspace) as rows:
@@ -137,20 +144,8 @@ class Push:
         self.pack_bytes += upload.bytes
 
     def send(self, wanted: carried.Referents) -> None:
-        with self.uploading() as upload:
-
-            def is_done(node: Digest) -> bool:
-                return upload.holds(node, whole=True)
-
-            for root in wanted.roots:
-                for digest, node in walk(self.store.objects, root, is_done):
-                    if node:
-                        upload.add(digest, node, whole=True)
-                    elif not upload.holds(digest):
-                        upload.add(digest, self.verified_entry(digest))
-            for digest in wanted.blobs:
-                if not upload.holds(digest):
-                    upload.add(digest, self.verified_entry(digest))
+        for cause in self._send_readable(wanted).values():
+            raise Damaged(cause, _DAMAGE_HINT)
 
     def verified_entry(self, digest: Digest) -> bytes:
         entry = self.store.objects.entry(digest)
@@ -232,6 +227,54 @@ class Push:
             rows=row_count,
             added_bytes=added,
             seconds=seconds,
+        )
+
+    def _send_readable(self, wanted: carried.Referents) -> dict[Digest, str]:
+        """Returns the roots and blobs that could not be read whole, each with the cause."""
+        unreadable: dict[Digest, str] = {}
+        with self.uploading() as upload:
+
+            def is_done(node: Digest) -> bool:
+                return upload.holds(node, whole=True)
+
+            def lacking(
+                top: Digest, visits: Iterable[Visit]
+            ) -> Iterator[tuple[Digest, bytes, bool]]:
+                # A generator, so that only failures to read are caught, and none to send.
+                try:
+                    for digest, node in visits:
+                        if node or not upload.holds(digest):
+                            yield digest, node or self.verified_entry(digest), bool(node)
+                except (Damaged, OSError) as error:
+                    unreadable[top] = str(error)
+
+            trees = (lacking(top, walk(self.store.objects, top, is_done)) for top in wanted.roots)
+            blobs = (lacking(blob, [(blob, None)]) for blob in wanted.blobs)
+            for digest, entry, whole in chain.from_iterable(chain(trees, blobs)):
+                upload.add(digest, entry, whole=whole)
+        return unreadable
+
+    def _leave_out(
+        self, snapshot: Snapshot, changed: RowChanges, unreadable: dict[Digest, str]
+    ) -> PartlyPushed:
+        """Take out of `changed` what would not restore. It stays due, for a push after a repair."""
+        stand_ins, cause = carried.stand_ins(changed, unreadable), next(iter(unreadable.values()))
+        if carried.MAIN_KEY in stand_ins and not self.ledger.has_row(carried.MAIN_KEY):
+            raise Damaged(f"The current files cannot be pushed. {cause}", _DAMAGE_HINT)
+        with self.store.catalogue.writing(self.workspace) as rows:
+            for key in stand_ins.keys() - snapshot.noted.keys():
+                changes.settle(rows.transaction, rows.scope, self.row.link.id, key, snapshot.time)
+        for key, stand_in in stand_ins.items():
+            snapshot.noted.pop(key, None)
+            del changed[key]
+            if stand_in and not self.ledger.has_row(key):
+                changed[key] = stand_in
+        names = sorted(key.decode().replace("/", " ", 1) for key in stand_ins)
+        more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+        return PartlyPushed(
+            f"The store is damaged, so the replica {self.row.name!r} got everything except "
+            f"{', '.join(names[:3])}{more}. {cause}",
+            _DAMAGE_HINT,
         )
 
     def _is_news(self, key: bytes, value: bytes | None) -> bool:

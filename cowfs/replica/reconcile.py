@@ -7,7 +7,7 @@ from msgspec import structs
 from cowfs.errors import Busy
 from cowfs.replica.rows import ReplicaRow, update_replica
 from cowfs.rows import new_id
-from cowfs_store.replica.archive import Archive, pack_name
+from cowfs_store.replica.archive import Archive, Record, pack_name
 from cowfs_store.replica.ledger import Ledger
 from cowfs_store.store import Store
 
@@ -25,11 +25,13 @@ def reconcile(
             logger.warning(
                 "The replica %r has lost this workspace; sending it all again.", row.name
             )
+        if known or _lost_unlisted(archive, ledger):
             ledger.mirror(archive, None)
         if row.origin and ledger.state.base is None:
             _borrow(row.origin, archive, ledger)
     elif base and latest.id == base.id:
-        pass
+        if _lost_unlisted(archive, ledger):
+            ledger.mirror(archive, latest)
     elif not known or latest.id == ledger.state.intent or latest.sequence < known:
         # A new ledger, a crash just after the manifest, or a replica put back to an earlier state.
         ledger.mirror(archive, latest)
@@ -45,6 +47,13 @@ def reconcile(
         archive.namespace = row.namespace
         return reconcile(store, workspace, row, archive, ledger)
     return row
+
+
+def _lost_unlisted(archive: Archive, ledger: Ledger) -> bool:
+    """Whether packs of an unfinished push are gone, as when someone has tidied up after it."""
+    sent = {pack_name(Record.decode(raw).pack) for raw in ledger.unlisted()}
+    listing = archive.vault.list(f"packs/{archive.namespace}") if sent else ()
+    return not sent <= {entry.name for entry in listing}
 
 
 def _borrow(origin: str, archive: Archive, ledger: Ledger) -> None:

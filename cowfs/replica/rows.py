@@ -72,6 +72,8 @@ class ReplicaRow(Struct, frozen=True, kw_only=True):
     grew_by: int = 0
     """What the last push that sent anything added."""
     failure: str | None = None
+    lost: int = 0
+    """How many damaged objects the last verification could not replace. A push does not help."""
     drill: Drill | None = None
 
     @property
@@ -81,6 +83,8 @@ class ReplicaRow(Struct, frozen=True, kw_only=True):
 
 
 REPLICA = Table("replica", ReplicaRow)
+TAKEN_OVER = Table("local-owned", str)
+"""From a tree's root in the replica to the one it has under the clone's owner, both in hex."""
 
 
 def replicas(store: Store, workspace: str) -> list[ReplicaRow]:

@@ -48,7 +48,7 @@ def test_objects_of_any_size_read_back(vault):
     for size in [0, 1, PAYLOAD, PAYLOAD + 1, 256 * PAYLOAD, 256 * PAYLOAD + 1]:
         name, data = f"size/{size}", random.Random(size).randbytes(size)
         assert vault.put(name, data) == stored_size(size)
-        assert vault.get(name) == b"".join(vault.stream(name)) == data
+        assert vault.get(name) == data
     assert all(entry.size == stored_size(int(entry.name[5:])) for entry in vault.list())
 
 
@@ -80,8 +80,6 @@ def test_a_truncated_object_says_so(vault):
             vault.get("pack")
         with pytest.raises(errors.ObjectTruncated):
             vault.get_range("pack", len(DATA) - 5, 5)
-        with pytest.raises(errors.ObjectTruncated):
-            list(vault.stream("pack"))
 
 
 def test_damage_spoils_only_the_ranges_that_it_touches(vault):
@@ -119,15 +117,13 @@ def test_frames_and_objects_cannot_be_moved(folder, mode, tmp_path):
             vault.get("one")
 
 
-def test_an_encrypted_replica_shows_no_content_hash_or_secret(folder, tmp_path):
+def test_an_encrypted_replica_shows_no_content_hash_or_secret(folder):
     vault, content = Vault.init(folder, **CHEAP), b"the plans" * 50
     digest = blake3(content).digest()
-    vault.put(vault.keyed_id(digest), content + digest)
+    vault.put("pack", content + digest)
     visible = b"".join(entry.name.encode() + folder.get(entry.name) for entry in folder.list())
     for secret in [b"the plans", digest, digest.hex().encode(), b"sesame", vault.export_key()]:
         assert secret not in visible
-    other = Vault.init(open_backend(tmp_path / "other"), **CHEAP)
-    assert other.keyed_id(digest) != vault.keyed_id(digest)
 
 
 def test_machines_racing_to_set_up_share_one_key(replica_url):
@@ -138,7 +134,7 @@ def test_machines_racing_to_set_up_share_one_key(replica_url):
 
     with ThreadPoolExecutor(4) as pool:
         vaults = list(pool.map(join, range(4)))
-    assert len({(vault.id, vault.keyed_id(b"x")) for vault in vaults}) == 1
+    assert len({(vault.id, vault.export_key()) for vault in vaults}) == 1
     assert [vaults[0].get(f"machines/{number}")[0] for number in range(4)] == [0, 1, 2, 3]
 
 

@@ -164,6 +164,9 @@ class Archive:
         except ObjectExists:
             if self.manifest(manifest.sequence).id != manifest.id:
                 raise
+        # The name may have been free only because that writer has since pruned it.
+        if self.last_sequence() > manifest.sequence:
+            raise ObjectExists(self.location, name)
 
     def new_pack(self) -> bytes:
         return bytes.fromhex(self.namespace) + os.urandom(8)

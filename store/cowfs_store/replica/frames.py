@@ -111,10 +111,6 @@ class Codec:
                 frame[_HEADER:] = cipher.encrypt(_nonce(number), payload, context)
         return sealed
 
-    def object_size(self, name: str, stored: bytes) -> int:
-        """The size that the frame at the start of `stored` claims. `unseal` proves it."""
-        return self._parse_header(name, stored)[1]
-
     def unseal(self, name: str, stored: bytes, first: int, count: int | None) -> Iterator[bytes]:
         """Yield the payloads of `count` frames from number `first`, or of all that remain."""
         salt, size = self._parse_header(name, stored)

@@ -6,15 +6,12 @@ from io import BytesIO
 from itertools import islice
 from typing import Self
 
-from blake3 import blake3
-
 from cowfs_store.replica import frames, header
 from cowfs_store.replica.backend import HEADER_NAME, Backend, Data, Entry, check_range
 from cowfs_store.replica.errors import (
     EncryptionMismatch,
     KeyRequired,
     NotAReplica,
-    ObjectAltered,
     ObjectExists,
     ObjectMissing,
     ObjectTruncated,
@@ -22,7 +19,6 @@ from cowfs_store.replica.errors import (
     WrongKey,
 )
 
-_STREAM_FRAMES = 256  # 4 MiB a request.
 _SAMPLED_OBJECTS = 8
 _KEY_HINT = "Give its passphrase with --key-file."
 
@@ -31,7 +27,7 @@ class Vault:
     """Immutable objects that read back as written, or raise. Safe to share between threads.
 
     Names follow the `Backend` rules and are NOT hidden, nor are sizes: make names from random
-    bytes or `keyed_id`. An object only verifies under its own name, in its own replica. The vault
+    bytes. An object only verifies under its own name, in its own replica. The vault
     cannot notice that a whole object was withheld, and it does not compress.
 
     Reads raise `ObjectMissing`, `ObjectTruncated`, `ObjectAltered` or `NewerFormat`, besides the
@@ -44,7 +40,6 @@ class Vault:
         self.id = found.id
         self.encrypted = found.wrapping is not None
         self._key = key
-        self._ids_key = frames.derive(key, "ids")
         self._codec = frames.Codec(backend.location, found.cipher, key)
 
     @classmethod
@@ -115,10 +110,6 @@ class Vault:
         """The key for `open`, which spares it scrypt; None if unencrypted. Keep it private."""
         return self._key if self.encrypted else None
 
-    def keyed_id(self, data: Data) -> str:
-        """64 hex digits that stand for `data` (such as a content hash) in this replica only."""
-        return blake3(data, key=self._ids_key).hexdigest()
-
     def put(self, name: str, data: Data) -> int:
         """Create an object and return its stored size, or raise `ObjectExists`."""
         sealed = self._codec.seal(_not_the_header(name), data)
@@ -144,20 +135,12 @@ class Vault:
         if not length:
             return b""
         first, skip = divmod(offset, frames.PAYLOAD)
-        content, _ = self._read_frames(name, first, frames.frame_count(skip + length))
+        count = frames.frame_count(skip + length)
+        stored = self.backend.get_up_to(name, first * frames.FRAME, count * frames.FRAME)
+        content = b"".join(self._codec.unseal(name, stored, first, count))
         if len(content) < skip + at_least:
             raise ObjectTruncated(self.backend.location, name)
         return content[skip : skip + length]
-
-    def stream(self, name: str) -> Iterator[bytes]:
-        """Yield a whole object in verified pieces of up to 4 MiB."""
-        content, size = self._read_frames(name, 0, _STREAM_FRAMES)
-        yield content
-        for first in range(_STREAM_FRAMES, frames.frame_count(size), _STREAM_FRAMES):
-            content, size_now = self._read_frames(name, first, _STREAM_FRAMES)
-            if size_now != size:
-                raise ObjectAltered(self.backend.location, name)
-            yield content
 
     def list(self, prefix: str = "") -> Iterator[Entry]:
         """Yield the objects below `prefix`, in any order, with their stored sizes."""
@@ -166,12 +149,6 @@ class Vault:
     def delete(self, name: str) -> None:
         """Remove an object if it is there."""
         self.backend.delete(_not_the_header(name))
-
-    def _read_frames(self, name: str, first: int, count: int) -> tuple[bytes, int]:
-        """Return the frames' verified content, and the size of the whole object."""
-        stored = self.backend.get_up_to(name, first * frames.FRAME, count * frames.FRAME)
-        content = b"".join(self._codec.unseal(name, stored, first, count))
-        return content, self._codec.object_size(name, stored)
 
     def __repr__(self) -> str:
         return f"Vault({self.backend.location!r}, encrypted={self.encrypted})"
