@@ -90,7 +90,7 @@ def test_a_disk_without_hard_links_still_never_overwrites(folder, monkeypatch):
 
 
 def test_drafts_are_never_listed_and_abandoned_ones_are_removed(folder):
-    old, fresh = folder.path / ".incoming" / "old", folder.path / ".incoming" / "fresh"
+    old, fresh = (folder.path / ".incoming" / (digit * 32) for digit in "01")
     old.touch()
     fresh.touch()
     os.utime(old, (0, 0))

@@ -156,6 +156,26 @@ def test_purge_does_not_give_up_what_only_the_replica_holds(
     assert plain_ws.purge("token", replicas=True).complete
 
 
+def test_links_in_a_replica_lead_to_no_deletion_and_no_device(
+    tmp_path, plain_ws, folder_url, add_replica, clone
+):
+    add_replica(plain_ws, folder_url)
+    plain_ws.replicas.push()
+    write(tmp_path / "other", {"notes.txt": "mine"})
+    os.utime(tmp_path / "other/notes.txt", (0, 0))
+    Path(folder_url, "claims").mkdir()
+    Path(folder_url, ".incoming").rmdir()
+    for link in f"claims/{plain_ws.id}", ".incoming":
+        Path(folder_url, link).symlink_to(tmp_path / "other")
+    plain_ws.replicas.prune()
+    assert texts(tmp_path / "other") == {"notes.txt": "mine"}
+    (part,) = Path(folder_url).glob("rows/*/*")
+    part.unlink()
+    part.symlink_to(os.devnull)
+    with pytest.raises(cowfs.Damaged, match="altered"):
+        clone(folder_url)
+
+
 def test_a_read_only_view_does_not_reach_a_clone(tmp_path, ws, folder_url, add_replica, clone):
     add_replica(ws, folder_url)
     ws.checkpoint("seen")

@@ -34,6 +34,10 @@ _PAGE = 256
 _MAX_RUN = 500_000
 _MAX_PART = 8 << 20
 _LARGEST_PART = 64 << 20
+# A link in a folder replica can lead anywhere, so a prune takes only names that cowfs makes.
+_OURS = re.compile(
+    r"(packs|indexes|rows|claims)/\w+/[0-9a-f]{16}|(manifests/\w+/\d+|workspaces/\w+)/\d+"
+)
 _RECORD = struct.Struct(">32s?16sII")
 RECORD_SIZE = _RECORD.size
 
@@ -237,7 +241,8 @@ class Archive:
         """With their sizes. Those that name others come first, which is the order to delete in."""
         kinds = "manifests", "workspaces", "rows", "indexes", "packs", "claims"
         listings = (self.vault.list(f"{kind}/{self.namespace}") for kind in kinds)
-        return {entry.name: entry.size for listing in listings for entry in listing}
+        found = (entry for listing in listings for entry in listing)
+        return {entry.name: entry.size for entry in found if _OURS.fullmatch(entry.name)}
 
     def _add(self, kind: str, data: bytes) -> str:
         name = f"{kind}/{self.namespace}/{os.urandom(8).hex()}"

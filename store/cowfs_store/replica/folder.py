@@ -3,7 +3,9 @@
 import errno
 import fcntl
 import os
+import re
 import secrets
+import stat
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,12 +24,14 @@ from cowfs_store.replica.errors import (
     AccessDenied,
     DestinationFull,
     DestinationUnmounted,
+    ObjectAltered,
     ObjectExists,
     ObjectMissing,
     ReplicaError,
 )
 
 _STAGING = ".incoming"
+_DRAFT = re.compile(r"[0-9a-f]{32}")
 _ABANDONED_AFTER_SECONDS = 3600
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS}
 
@@ -115,7 +119,7 @@ class FolderBackend(Backend):
         for draft in os.listdir(staging):
             with suppress(OSError):
                 age = time.time() - os.stat(draft, dir_fd=staging).st_mtime
-                if age > _ABANDONED_AFTER_SECONDS:
+                if age > _ABANDONED_AFTER_SECONDS and _DRAFT.fullmatch(draft):
                     os.unlink(draft, dir_fd=staging)
 
     @contextmanager
@@ -127,6 +131,8 @@ class FolderBackend(Backend):
             except (FileNotFoundError, NotADirectoryError):
                 raise ObjectMissing(self.location, name) from None
             try:
+                if not stat.S_ISREG(os.fstat(descriptor).st_mode):  # A device may never end.
+                    raise ObjectAltered(self.location, name)
                 yield descriptor
             finally:
                 os.close(descriptor)
