@@ -15,7 +15,7 @@ from cowfs.evidence import classes
 from cowfs.evidence.notes import NOTE, Note
 from cowfs.history import refs
 from cowfs.history.changes import Change, Counts, changes
-from cowfs.history.diff import KIND_NAMES
+from cowfs.history.diff import KIND_NAMES, unreadable
 from cowfs.rows import Checkpoint
 from cowfs.settings import paths as path_settings
 from cowfs.text import quoted
@@ -115,7 +115,7 @@ class Reading(Session):
         try:
             yield from [inode.target] if inode.target else tree.blocks(inode)
         except Damaged as error:
-            raise Damaged(f"Cannot read {quoted(name)}. {error}") from error
+            raise unreadable(name, error) from error
 
     def _classes(self) -> path_settings.Section:
         return settings.load(self.store, self.id, path_settings.Section)

@@ -5,14 +5,14 @@ import os
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from operator import eq
-from stat import S_IFLNK, S_IFREG
+from stat import S_IFLNK, S_IFREG, S_IMODE
 from typing import Literal
 
 from msgspec import Struct
 
 from cowfs.errors import Damaged
-from cowfs.history.diff import KIND_NAMES, Delta, visible_deltas
-from cowfs.text import printable, quoted
+from cowfs.history.diff import KIND_NAMES, Delta, unreadable, visible_deltas
+from cowfs.text import printable
 from cowfs.tree.inode import Inode
 from cowfs.tree.sealed import SealedTree
 
@@ -48,16 +48,11 @@ class Counts(Struct, frozen=True):
         return cls(kinds.count("added"), kinds.count("modified"), kinds.count("removed"))
 
 
-def changes(
-    old: SealedTree, new: SealedTree, paths: Sequence[bytes] = (), *, patch: bool = False
-) -> list[Change]:
-    return [
-        describe(delta, unified(old, new, delta) if patch else None)
-        for delta in visible_deltas(old, new, paths)
-    ]
+def changes(old: SealedTree, new: SealedTree) -> list[Change]:
+    return [describe(delta) for delta in visible_deltas(old, new)]
 
 
-def describe(delta: Delta, patch: str | None = None) -> Change:
+def describe(delta: Delta) -> Change:
     inode = delta.new or delta.old
     assert inode
     return Change(
@@ -65,12 +60,40 @@ def describe(delta: Delta, patch: str | None = None) -> Change:
         "added" if delta.old is None else "removed" if delta.new is None else "modified",
         KIND_NAMES[inode.kind],
         0 if inode.is_folder else inode.size,
-        patch,
     )
 
 
 def unified(old: SealedTree, new: SealedTree, delta: Delta, *, hide: bool = False) -> str:
     """One path's part of a diff, in the form that `git apply` and `patch -p1` read."""
+    path, before, after = delta
+    if before and after and before.kind != after.kind:
+        halves = Delta(path, before, None), Delta(path, None, after)
+        return "".join(unified(old, new, half, hide=hide) for half in halves)
+    inode = after or before
+    assert inode
+    if inode.kind not in (S_IFREG, S_IFLNK):
+        return _remark(delta, inode)
+    try:
+        return _patch(old, new, delta, hide)
+    except Damaged as error:
+        raise unreadable(path, error) from error
+
+
+def _remark(delta: Delta, inode: Inode) -> str:
+    """Patches hold only files and symlinks. Their readers pass over a sentence."""
+    path, before, after = delta
+    if inode.is_folder and inode.size and not (before and after):
+        return ""  # Its content implies it.
+    name = _diff_name(path or b".")
+    lines = [f"{KIND_NAMES[inode.kind].title()} {name} {describe(delta).change}\n"]
+    if before and after:
+        if before.mode != after.mode:
+            lines.append(f"mode {S_IMODE(before.mode):04o} -> {S_IMODE(after.mode):04o}\n")
+        lines += _other_changes(before, after)
+    return "".join(lines)
+
+
+def _patch(old: SealedTree, new: SealedTree, delta: Delta, hide: bool) -> str:
     path, before, after = delta
     left, right = _diff_name(b"a/" + path), _diff_name(b"b/" + path)
     lines = [f"diff --git {left} {right}\n"]
@@ -86,10 +109,7 @@ def unified(old: SealedTree, new: SealedTree, delta: Delta, *, hide: bool = Fals
     left, right = left if before else "/dev/null", right if after else "/dev/null"
     if hide:
         return "".join(lines) + f"Secret files {left} and {right} differ; --secrets shows how\n"
-    try:
-        ours, theirs = _text_lines(old, before), _text_lines(new, after)
-    except Damaged as error:
-        raise Damaged(f"Cannot read {quoted(path)}. {error}") from error
+    ours, theirs = _text_lines(old, before), _text_lines(new, after)
     if ours is None or theirs is None:
         lines.append(f"Binary files {left} and {right} differ\n")
     elif ours != theirs:
@@ -116,7 +136,7 @@ def _diff_name(path: bytes) -> str:
 
 
 def _text_lines(tree: SealedTree, inode: Inode | None) -> list[str] | None:
-    if inode is None or inode.kind not in (S_IFREG, S_IFLNK):
+    if inode is None:
         return []
     if inode.size > MAX_TEXT or b"\0" in (data := inode.target or tree.read(inode)):
         return None
@@ -129,18 +149,21 @@ def _hunks(ours: list[str], theirs: list[str]) -> Iterator[str]:
     # Equal lines at both ends are set aside first, so that a small edit of a long file is quick.
     head = sum(takewhile(bool, map(eq, ours, theirs)))
     tail = sum(takewhile(bool, map(eq, reversed(ours[head:]), reversed(theirs[head:]))))
-    head, tail = max(head - _CONTEXT, 0), max(tail - _CONTEXT, 0)
-    ours, theirs = ours[head : len(ours) - tail], theirs[head : len(theirs) - tail]
-    if len(ours) + len(theirs) > _MAX_SEARCHED_LINES:
-        groups = [[("replace", 0, len(ours), 0, len(theirs))]]
-    else:
-        matcher = difflib.SequenceMatcher(None, ours, theirs)
-        groups = [[*group] for group in matcher.get_grouped_opcodes(_CONTEXT)]
-    for group in groups:
-        removed = _range(head + group[0][1], head + group[-1][2])
-        yield f"@@ -{removed} +{_range(head + group[0][3], head + group[-1][4])} @@\n"
-        for tag, start, end, their_start, their_end in group:
-            yield from ((" " if tag == "equal" else "-") + line for line in ours[start:end])
+    start = max(head - _CONTEXT, 0)
+    sides = []
+    for lines in ours, theirs:
+        middle: Sequence[object] = lines[head : len(lines) - tail]
+        if len(ours) + len(theirs) - 2 * (head + tail) > _MAX_SEARCHED_LINES:
+            middle = [object()] * len(middle)  # Nothing matches, so it is replaced whole.
+        # Numbers stand for the context. Matched elsewhere, it would leave a hunk without any.
+        sides.append([*range(start - head, 0), *middle, *range(min(tail, _CONTEXT))])
+    ours, theirs = ours[start:], theirs[start:]
+    for group in difflib.SequenceMatcher(None, sides[0], sides[1]).get_grouped_opcodes(_CONTEXT):
+        removed = _range(start + group[0][1], start + group[-1][2])
+        yield f"@@ -{removed} +{_range(start + group[0][3], start + group[-1][4])} @@\n"
+        for tag, our_start, our_end, their_start, their_end in group:
+            sign = " " if tag == "equal" else "-"
+            yield from (sign + line for line in ours[our_start:our_end])
             if tag != "equal":
                 yield from ("+" + line for line in theirs[their_start:their_end])
 

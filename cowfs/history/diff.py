@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from stat import S_IFBLK, S_IFCHR, S_IFDIR, S_IFIFO, S_IFLNK, S_IFREG, S_IFSOCK
 from typing import NamedTuple
 
+from cowfs.errors import Damaged
+from cowfs.text import quoted
 from cowfs.tree.inode import ROOT, Inode
 from cowfs.tree.sealed import SealedTree, join
 from cowfs.tree.touched import touched
@@ -95,7 +97,16 @@ def equivalent(old: SealedTree, before: Inode | None, new: SealedTree, after: In
 
 def real_deltas(old: SealedTree, new: SealedTree, paths: Sequence[bytes] = ()) -> Iterator[Delta]:
     """The deltas that are more than a change of times."""
-    return (d for d in deltas(old, new, paths) if not equivalent(old, d.old, new, d.new))
+    for delta in deltas(old, new, paths):
+        try:
+            if not equivalent(old, delta.old, new, delta.new):
+                yield delta
+        except Damaged as error:
+            raise unreadable(delta.path, error) from error
+
+
+def unreadable(path: bytes, cause: Damaged) -> Damaged:
+    return Damaged(f"Cannot read {quoted(path)}. {cause}")
 
 
 def visible_deltas(
