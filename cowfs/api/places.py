@@ -15,6 +15,8 @@ from cowfs.text import quoted
 from cowfs_store.store import Store
 
 PathLike = str | os.PathLike[str]
+SANDBOX_SOCKET = "/run/cowfs/socket"
+"""Where a sandbox shows its limited socket."""
 
 
 class Place(NamedTuple):
@@ -70,6 +72,11 @@ def find(path: PathLike, store: PathLike | None) -> Place | None:
                 for branch in rows.values(tables.BRANCH):
                     if branch.id == mount.source.branch:
                         return Place(opened, tables.get_workspace(rows), branch.name, mount.path)
+        if os.path.exists(SANDBOX_SOCKET):
+            raise Refused(
+                "The store is out of reach in the sandbox.",
+                hint="Use the `cowfs` command, or `cowfs.sandbox.Client()`.",
+            )
         raise NotAWorkspace(
             f"{quoted(mount.path)} is mounted from a store or branch that is gone.",
             hint="Detach it with `fusermount3 -uz`.",

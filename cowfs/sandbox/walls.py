@@ -13,7 +13,7 @@ from pathlib import Path
 import cowfs
 import cowfs_store
 from cowfs.api import places
-from cowfs.api.places import PathLike
+from cowfs.api.places import SANDBOX_SOCKET, PathLike
 from cowfs.errors import Invalid, MountFailed, NotFound, Refused
 from cowfs.evidence.child import Relay
 from cowfs.mount import table
@@ -21,7 +21,6 @@ from cowfs.sandbox.client import SOCKET_VARIABLE
 from cowfs.settings.sandbox import Section
 from cowfs.text import printable, quoted
 
-SOCKET_INSIDE = "/run/cowfs/socket"
 # Other programs keep their sockets here, and a read-only mount does not stop a connection.
 _PRIVATE = ("/tmp", "/var/tmp", "/run")
 _STOPPING = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP)
@@ -83,9 +82,10 @@ class Walls:
             _require_working(walls)
             self._tried = True
         if socket:
-            walls += ["--ro-bind", str(socket), SOCKET_INSIDE]
+            walls += ["--ro-bind", str(socket), SANDBOX_SOCKET]
         variables = {name: value for name, value in (env or {}).items() if name.startswith("LD_")}
-        for name, value in (variables | {SOCKET_VARIABLE: SOCKET_INSIDE, "TMPDIR": "/tmp"}).items():
+        variables |= {SOCKET_VARIABLE: SANDBOX_SOCKET, "TMPDIR": "/tmp"}
+        for name, value in variables.items():
             walls += ["--setenv", name, value]
         # These are for the command. If bubblewrap died of one, it would kill the command at once.
         heeded = ",".join(s.name for s in _STOPPING if signal.getsignal(s) != signal.SIG_IGN)
