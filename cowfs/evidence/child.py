@@ -181,6 +181,9 @@ def _await_exit(pids: set[int]) -> None:
         pid = pids.pop()
         while (fields := _stat(pid)) and fields[0] not in b"ZX" and time.monotonic() < deadline:
             time.sleep(_POLL / 5)
+        if fields and fields[0] not in b"ZX":  # Or it would go on writing after the rollback.
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
 
 
 def _stat(pid: int) -> list[bytes]:
