@@ -57,12 +57,7 @@ class _Spawn(Struct, tag=True):
     function: str
 
 
-class _Call(Struct, tag=True):
-    function: str
-    arguments: list[Any]
-
-
-_Job = _Attach | _Flush | _Notify | _Wake | _Spawn | _Call
+_Job = _Attach | _Flush | _Notify | _Wake | _Spawn
 
 
 class Companion:
@@ -97,10 +92,6 @@ class Companion:
     def wake(self, folder: Path, door: bytes, events: list[Event]) -> None:
         """Raise inotify events. Only the companion can, as the stage knows it by its pid."""
         self._ask(_Wake(bytes(folder), door, events))
-
-    def call(self, function: Callable[..., object], *arguments: object) -> bool:
-        """Run a module-level function there, on JSON arguments. False if the companion is gone."""
-        return self._ask(_Call(_name_of(function), list(arguments))) is not None
 
     def spawn(self, function: Callable[[Channel], None]) -> tuple[int, Channel] | None:
         """Run a module-level function in a new process. It should end when its channel does."""
@@ -150,8 +141,6 @@ class _Worker:
                 _notify(self.device, notices)
             case _Wake(folder, door, events):
                 wake.raise_events(self.device, folder, door, events)
-            case _Call(function, arguments):
-                _function_named(function)(*arguments)
             case _Spawn(function):
                 with socket.socket(fileno=self._descriptor()) as theirs, warnings.catch_warnings():
                     # The only other thread sleeps in poll and holds no lock.

@@ -10,7 +10,6 @@ TYPE_BITS = 0o170000
 MAX_NAME = 255
 MAX_LINKS = 32_000
 MAX_XATTR_BYTES = 256 << 10
-MAX_FILE_SIZE = (1 << 63) - 1
 FIRST_COOKIE = 3  # 1 and 2 stand for "." and "..".
 
 Link = tuple[int, bytes]
