@@ -31,6 +31,8 @@ class Handlers:
         """Names that a rollback has changed, and that the kernel may still have cached."""
         self.moved: set[Link] = set()
         """Where renames have carried such names meanwhile."""
+        self.newly_read = 0
+        """The node whose start the last request read."""
         self.mapped_writes = 0
         self.lost_mapped_write: OSError | None = None
         self.table: dict[int, Handler] = {
@@ -201,6 +203,8 @@ class Handlers:
 
     def read(self, unique: int, node: int, size: int) -> bytes:
         offset, length, _ = p.IO_IN.unpack_from(self.buffer, BODY)
+        if not offset:
+            self.newly_read = node
         return p.reply(unique, self.files.read(node, offset, length))
 
     def write(self, unique: int, node: int, size: int) -> bytes:

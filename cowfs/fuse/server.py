@@ -6,7 +6,7 @@ import logging
 import os
 import select
 import threading
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from time import perf_counter
@@ -16,12 +16,15 @@ from cowfs.errors import Error, NoSpace
 from cowfs.fuse import protocol as p
 from cowfs.fuse.handlers import Handlers
 from cowfs.text import quoted
+from cowfs.tree.ahead import ReadAhead
 from cowfs.tree.branch import LiveBranch
 
 logger = logging.getLogger("cowfs")
 
 _SPIN = 100e-6
 """A sleeping server takes longer to wake than the next request of a busy program takes to come."""
+_DISPLACED, _REST = 1e-3, 10
+"""Losing the CPU for so long in a spin means that others need it: rest for a multiple of that."""
 
 
 class Pace(Protocol):
@@ -37,7 +40,7 @@ class Server:
         self.branch = branch
         self.pace = pace
         self.handlers = Handlers(branch.files)
-        self.requests: Counter[int] = Counter()
+        self.requests: dict[int, int] = defaultdict(int)
         self.defer: Callable[[Exception], Callable[[], None] | None] = lambda error: None
         """May give a slow job that cures a handler's failure, such as a download.
 
@@ -45,9 +48,9 @@ class Server:
         """
         self.thread = 0
         """The ident of the thread that serves."""
+        self._crowded_until = 0.0
         self._cured: deque[bytes] = deque()
         self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._receive = io.FileIO(device, closefd=False).readinto
         self._events = select.poll()
         for source in device, self._bell:
             self._events.register(source, select.POLLIN)
@@ -56,7 +59,8 @@ class Server:
         """Answer requests until the filesystem is unmounted."""
         device, lock, log, pace = self.device, self.branch.lock, self.branch.log, self.pace
         buffer, table, requests = self.handlers.buffer, self.handlers.table, self.requests
-        receive, cured = self._receive, self._cured
+        handlers, ahead, cured = self.handlers, ReadAhead(self.branch.files), self._cured
+        wait, receive = self._wait, io.FileIO(device, closefd=False).readinto
         unpack, write = p.REQUEST.unpack_from, os.write
         os.set_blocking(device, False)
         self.thread = threading.get_ident()
@@ -65,7 +69,7 @@ class Server:
                 if cured:
                     request = cured.popleft()
                     buffer[: len(request)] = request
-                elif not receive(buffer) and not self._wait():
+                elif not wait() or not receive(buffer):
                     continue
             except FileNotFoundError:  # The caller was interrupted.
                 continue
@@ -89,20 +93,24 @@ class Server:
                         write(device, reply)
                     except OSError as error:
                         self._reply_refused(error, opcode)
+                if handlers.newly_read:
+                    ahead.after(handlers.newly_read)
+                    handlers.newly_read = 0
             if log.position >= pace.watermark:
                 pace.keep_pace()
 
     def _wait(self) -> bool:
-        """Whether a request has been read into the buffer."""
-        receive, buffer = self._receive, self.handlers.buffer
-        deadline = perf_counter() + _SPIN
-        while perf_counter() < deadline:
-            os.sched_yield()
-            if receive(buffer):
-                return True
-        if (self._bell, select.POLLIN) in self._events.poll():
+        """Whether the kernel has a request. Reading to find out would cost an exception."""
+        poll, now = self._events.poll, perf_counter()
+        deadline = now + _SPIN if now > self._crowded_until else now
+        while not (events := poll(0 if now < deadline else None)):
+            before, now = now, perf_counter()
+            if now - before > _DISPLACED:
+                self._crowded_until = now + _REST * (now - before)
+        if events[-1][0] == self._bell:
             os.eventfd_read(self._bell)
-        return False
+            return False
+        return True
 
     def _failed(self, error: Exception) -> bytes | None:
         size, opcode, unique, node = p.REQUEST.unpack_from(self.handlers.buffer)

@@ -3,7 +3,6 @@
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice
 
 from cowfs.errors import Damaged
@@ -107,26 +106,20 @@ def _new_items(old: SealedTree, new: SealedTree) -> Iterator[tuple[bytes, bytes]
     """The items of `new` that `old` lacks. Damage in `old` is no obstacle."""
     forest = new.forest
 
-    def is_shared(digest: Digest, level: int, key: bytes) -> bool:
+    def old_items(level: int, key: bytes) -> set[tuple[bytes, bytes]]:
+        """Those of the node at which `old` keeps `key`, on one level."""
         try:
-            at, node = old.root, forest.node(old.root)
-            while at != digest and node.level > level:
-                at = node.values[bisect_right(node.keys, key, 1) - 1]
-                node = node if at == digest else forest.node(at)
+            node = forest.node(old.root)
+            while node.level > level:
+                node = forest.node(node.values[bisect_right(node.keys, key, 1) - 1])
         except Damaged:
-            return False
-        return at == digest
+            return set()
+        return set(zip(node.keys, node.values, strict=True))
 
     def below(digest: Digest) -> Iterator[tuple[bytes, bytes]]:
-        node = forest.node(digest)
-        for key, value in zip(node.keys, node.values, strict=True):
-            if node.level:
-                if not is_shared(value, node.level - 1, key):
-                    yield from below(value)
-                continue
-            with suppress(Damaged):
-                if forest.get(old.root, key) == value:
-                    continue
-            yield key, value
+        node, known = forest.node(digest), set[tuple[bytes, bytes]]()
+        for item in zip(node.keys, node.values, strict=True):
+            if item not in known and item not in (known := old_items(node.level, item[0])):
+                yield from below(item[1]) if node.level else [item]
 
     return below(new.root) if new.root != old.root else iter(())

@@ -17,8 +17,9 @@ logger = logging.getLogger("cowfs")
 _STEP = 1 << 20  # The request loop reports after this much log.
 _TICK, _LONGEST_WAIT = 0.25, 10.0
 _SYNC_BYTES, _SYNC_SECONDS, _MAX_UNSYNCED = 8 << 20, 1.0, 64 << 20
-_SEAL_BYTES, _MAX_UNSEALED_BYTES = 256 << 20, 2 << 30
-_SEAL_CHANGES, _MAX_UNSEALED_CHANGES = 50_000, 200_000
+# Sealing waits out an ordinary burst, with which it would compete for the CPU and the disk.
+_SEAL_BYTES, _MAX_UNSEALED_BYTES = 1536 << 20, 3 << 30
+_SEAL_CHANGES, _MAX_UNSEALED_CHANGES = 150_000, 300_000
 _QUIET_SECONDS, _SEAL_SECONDS, _RETRY_SECONDS = 0.5, 10.0, 2.0
 
 

@@ -78,6 +78,12 @@ class Reader:
     def __init__(self, objects: Objects) -> None:
         self.objects = objects
         self._last: tuple[Source, bytes] = (None, b"")
+        self._prepared: dict[Source, bytes] = {}
+
+    def prepare(self, extents: Iterable[Extent]) -> None:
+        """Decode the chunks of a read that is expected next."""
+        chunks = (source for _, _, source, _ in extents if isinstance(source, Chunk))
+        self._prepared = {chunk: self.objects.get(chunk.digest) for chunk in chunks}
 
     def piece(self, extent: Extent) -> bytes:
         start, end, source, skip = extent
@@ -85,7 +91,10 @@ class Reader:
             return bytes(end - start)
         cached, data = self._last
         if cached != source:
-            data = self.objects.get(source.digest) if isinstance(source, Chunk) else source.read()
+            if isinstance(source, Chunk):
+                data = self._prepared.pop(source, b"") or self.objects.get(source.digest)
+            else:
+                data = source.read()
             self._last = source, data
         if len(data) < skip + end - start:
             raise Damaged("A file's extent is longer than its chunk.")
