@@ -1,5 +1,6 @@
 """Where a workspace stands, and where a restarted harness should resume."""
 
+from collections import Counter
 from itertools import chain
 from pathlib import Path
 
@@ -21,6 +22,8 @@ from cowfs.rows import Checkpoint
 
 
 class Resume(Struct, frozen=True, kw_only=True):
+    """Where a restarted harness should go on from."""
+
     checkpoint: str
     """The last that passed a test, or else the head."""
     run: str | None = None
@@ -36,6 +39,8 @@ class Resume(Struct, frozen=True, kw_only=True):
 
 
 class Status(Struct, frozen=True, kw_only=True):
+    """Where a branch stands, and what needs attention."""
+
     path: Path
     store: Path
     branch: str
@@ -47,8 +52,8 @@ class Status(Struct, frozen=True, kw_only=True):
     """Since the head."""
     verified: Checkpoint | None
     resume: Resume
-    effects: dict[str, list[str]]
-    """The keys of all effects, by state."""
+    effects: dict[str, int]
+    """How many there are in each state."""
     open_effects: list[Effect]
     """Those that are proposed, owed, in flight or unknown."""
     replicas: list[ReplicaStatus]
@@ -58,6 +63,7 @@ class Status(Struct, frozen=True, kw_only=True):
 
 class Standing(Replicating, Journaling, Reading):
     def status(self) -> Status:
+        """The changes since `@`, open effects, where to resume, and what needs attention."""
         problems: list[str] = []
         with self._owner() as owner:
             if isinstance(owner, Local) and owner.refusal:
@@ -74,11 +80,10 @@ class Standing(Replicating, Journaling, Reading):
                 rows, branch.head
             )
             verified = refs.latest_verified(rows, branch)
-            effects = journal.effects(rows)
-            problems += attention.problems(rows, effects, leases)
-        by_state: dict[str, list[str]] = {}
-        for effect in effects:
-            by_state.setdefault(effect.state, []).append(effect.key)
+            open_effects = journal.effects(rows, only_open=True)
+            by_state = Counter(journal.tip(rows).settled)
+            problems += attention.problems(rows, open_effects, leases)
+        by_state.update(effect.state for effect in open_effects)
         found = changes(self._tree(head), self._tree(state))
         try:
             found = classes.classified(found, self._classes())
@@ -98,8 +103,8 @@ class Standing(Replicating, Journaling, Reading):
             changes=found,
             verified=verified,
             resume=resume,
-            effects=by_state,
-            open_effects=[e for e in effects if e.in_flight or e.owed or e.state == "proposed"],
+            effects=dict(by_state),
+            open_effects=open_effects,
             replicas=replicas,
             problems=[*problems, *state.problems],
         )

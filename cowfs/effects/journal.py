@@ -4,6 +4,7 @@ An effect is its latest entry. The tables that most commits write have neighbour
 they share a page however long the journal is.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
@@ -58,6 +59,8 @@ class Tip(Struct, frozen=True, array_like=True):
     length: int = 0
     hash: bytes = b""
     epoch: int = 0
+    settled: dict[str, int] = {}
+    """How many effects are not open, by state."""
 
 
 LINK = Table("journal-entry", Link)
@@ -89,13 +92,17 @@ def append(rows: Rows, body: Body, *, new_epoch: bool = False) -> Body:
         raise Damaged("The effect journal's end is not where it is recorded to be.")
     link = Link(data, blake3(last.hash + data).digest())
     rows.put(LINK, _place(entry.number), link)
-    rows.put(TIP, "", Tip(entry.number, link.hash, last.epoch + new_epoch))
+    settled = Counter(last.settled)
     if effect := entry.effect:
+        if not rows.get(OPEN, effect.key) and (earlier := find(rows, effect.key)):
+            settled[earlier.effect.state] -= 1
         rows.put(LATEST, effect.key, entry.number)
         if _is_open(effect):
             rows.put(OPEN, effect.key, entry.number)
         else:
             rows.delete(OPEN, effect.key)
+            settled[effect.state] += 1
+    rows.put(TIP, "", Tip(entry.number, link.hash, last.epoch + new_epoch, dict(+settled)))
     return body
 
 
@@ -198,6 +205,7 @@ def _problems(rows: Rows) -> Iterator[str]:
     count, previous = 0, b""
     latest: dict[str, int] = {}
     still_open: dict[str, int] = {}
+    states: dict[str, str] = {}
     for place, link in rows.items(LINK):
         number = int(place)
         if number != count + 1:
@@ -207,6 +215,7 @@ def _problems(rows: Rows) -> Iterator[str]:
         count, previous = number, link.hash
         if effect := _body(number, link).entry.effect:
             latest[effect.key] = still_open[effect.key] = number
+            states[effect.key] = effect.state
             if not _is_open(effect):
                 del still_open[effect.key]
     last = tip(rows)
@@ -218,6 +227,9 @@ def _problems(rows: Rows) -> Iterator[str]:
         if wrong := set(rows.items(table)) ^ set(wanted.items()):
             yield f"its entries and its index disagree about effect {min(wrong)[0]!r}"
             return
+    settled = Counter(state for key, state in states.items() if key not in still_open)
+    if count == last.length and settled != Counter(last.settled):
+        yield "its entries and its count of settled effects disagree"
 
 
 def _is_open(effect: Effect) -> bool:

@@ -45,7 +45,7 @@ def _show(found: "cowfs.Status") -> None:
         say("No changes since.")
     _show_resume(found)
     if found.effects:
-        say("Effects: ", ", ".join(f"{len(keys):,} {name}" for name, keys in found.effects.items()))
+        say("Effects: ", ", ".join(f"{count:,} {name}" for name, count in found.effects.items()))
         list_effects(found.open_effects)
     replica_views.summarise(found.replicas)
     for problem in found.problems:
