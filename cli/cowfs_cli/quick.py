@@ -66,7 +66,8 @@ def _checkpoint(words: list[str]) -> str | None:
             outlook = connection.outlook(label.get("run"))
             if outlook["new_run"] or ("name" in label and outlook["commands"]):
                 return None
-        taken = connection.checkpoint(label, only_if_changed=not label)
+        wanted = label or connection.outlook()["acted"]  # An effect counts as a change.
+        taken = connection.checkpoint(label, only_if_changed=not wanted)
     except Unusual:
         return None
     except Exception as error:

@@ -99,9 +99,30 @@ def test_status_tells_a_restarted_harness_where_to_resume(plain_ws):
     assert found["verified"] == resume["checkpoint"] == good.id
     assert json.loads(resume["state"]) == {"step": 1}
     assert (resume["run"], resume["pause"], resume["next"]) == ("job", "review", "deploy")
-    assert found["effects"] == {"confirmed": ["mail"], "proposed": ["pay"]}
+    assert found["effects"] == {"confirmed": 1, "proposed": 1}
     ws.annotate(good, pause="")
     assert ws.status().resume.pause is None
+
+
+def test_status_counts_each_effect_once_in_its_latest_state(plain_ws):
+    effects = plain_ws.effects
+    for key in "retried", "failed", "undone":
+        effects.prepare(key, request=key, reversible=True)
+    effects.fail("retried")
+    effects.fail("failed")
+    effects.confirm("undone")
+    assert plain_ws.status().effects == {"failed": 2, "confirmed": 1}
+    effects.prepare("retried", request="retried", reversible=True)
+    effects.confirm("retried")
+    effects.compensate("undone", done=True)
+    assert plain_ws.status().effects == {"failed": 1, "confirmed": 1, "compensated": 1}
+
+
+def test_a_bare_checkpoint_after_an_effect_is_a_new_one(ws):
+    before = ws.checkpoint().id
+    ws.effects.once("mail", lambda: 1)
+    first, second = (cli_json("checkpoint", cwd=ws.path)["id"] for _ in range(2))
+    assert before != first == second
 
 
 def test_a_state_saved_after_the_test_belongs_to_the_verified_files(plain_ws):
