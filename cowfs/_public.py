@@ -47,7 +47,7 @@ from cowfs.api.reporting import (
     Note,
     Report,
     Resume,
-    Rollback,
+    RollbackRecord,
     StepRecord,
     TestRecord,
 )
@@ -135,7 +135,7 @@ __all__ = [
     "Report",
     "Resolution",
     "Resume",
-    "Rollback",
+    "RollbackRecord",
     "RunResult",
     "Sandbox",
     "Shown",

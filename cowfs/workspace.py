@@ -31,4 +31,5 @@ class Workspace(
 
     @property
     def config(self) -> Config:
+        """This workspace's settings, which override the store's."""
         return Config(self.store, self.id)

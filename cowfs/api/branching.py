@@ -32,6 +32,8 @@ logger = logging.getLogger("cowfs")
 
 
 class BranchInfo(Struct, frozen=True, kw_only=True):
+    """A branch, with its sizes."""
+
     name: str
     head: str
     base: str | None

@@ -23,12 +23,15 @@ class Config:
 
     @property
     def file(self) -> Path:
+        """The TOML file that `set` writes to."""
         return settings.file_of(self._store, self._workspace)
 
     def all(self) -> dict[str, Any]:
+        """Every setting, with the value that is in force."""
         return settings.everything(self._store, self._workspace)
 
     def get(self, key: str) -> Any:
+        """The value in force of a key such as `timer.interval`."""
         return settings.get(self._store, self._workspace, key)
 
     def set(self, key: str, value: Any) -> None:

@@ -23,6 +23,8 @@ _LITTLE_SPACE = 1 << 30
 
 
 class Check(Struct, frozen=True):
+    """One finding of `doctor`."""
+
     name: str
     ok: bool
     detail: str

@@ -1,4 +1,7 @@
-"""Checkpoints out to folders, tar files and OCI images, and back in as branches."""
+"""Checkpoints out to folders, tar files and OCI images, and back in as branches.
+
+The formats are imported on use, or they would delay every command.
+"""
 
 import errno
 import os
@@ -6,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Literal, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
 from msgspec import Struct
 
@@ -15,13 +18,8 @@ from cowfs import settings
 from cowfs.api import places
 from cowfs.api.places import PathLike
 from cowfs.api.session import Ref, Session
-from cowfs.archive import folder, oci, sources, streams
-from cowfs.archive.builder import Builder
-from cowfs.archive.content import Content
-from cowfs.archive.destination import replacing
 from cowfs.archive.manifest import Base, Manifest, refusal
 from cowfs.archive.selection import Entry, Selection, refuse_reserved
-from cowfs.archive.tar_writer import TarWriter
 from cowfs.errors import Invalid, NoSpace, NotFound, Refused, StorageFailed
 from cowfs.history import branches, refs
 from cowfs.history.diff import real_deltas
@@ -33,10 +31,13 @@ from cowfs.settings import paths as path_settings
 from cowfs.text import quoted, storable
 from cowfs.tree.editor import Editor, empty_tree
 
+if TYPE_CHECKING:
+    from cowfs.archive.streams import Compression
+
 __all__ = ["Exported", "Imported"]
 
 Format = Literal["dir", "tar", "oci"]
-_COMPRESSIONS: dict[str, streams.Compression] = {
+_COMPRESSIONS: dict[str, "Compression"] = {
     ".tar": None,
     ".gz": "gzip",
     ".tgz": "gzip",
@@ -49,6 +50,8 @@ _METERED = 64
 
 
 class Exported(Struct, frozen=True, kw_only=True):
+    """What an export holds, and what it left out."""
+
     path: Path
     format: Format
     checkpoint: str
@@ -69,6 +72,8 @@ class Exported(Struct, frozen=True, kw_only=True):
 
 
 class Imported(Struct, frozen=True, kw_only=True):
+    """The branch that an import made."""
+
     branch: str
     checkpoint: Checkpoint
     base: str | None
@@ -93,6 +98,11 @@ class Exporting(Session):
 
         It replaces nothing but an unchanged earlier export, or an empty file or folder.
         """
+        from cowfs.archive import folder, oci, streams
+        from cowfs.archive.content import Content
+        from cowfs.archive.destination import replacing
+        from cowfs.archive.tar_writer import TarWriter
+
         target = places.refuse_destination(self, destination)
         suffix = Path(destination).suffix.lower()
         format = _checked(format) or _format_for(suffix)
@@ -158,6 +168,9 @@ class Exporting(Session):
 
         A layer is laid over `base`, which must hold the files that the layer was made from.
         """
+        from cowfs.archive import sources
+        from cowfs.archive.builder import Builder
+
         refs.check_name(branch)
         with self._rows() as rows:
             branches.require_free(rows, branch)

@@ -41,14 +41,17 @@ __all__ = [
 class Journaling(Session):
     @property
     def effects(self) -> Effects:
+        """The journal of outside actions."""
         return Effects(self._store, self.id, self.branch, self.path)
 
     @property
     def leases(self) -> Leases:
+        """Expiring locks on outside targets."""
         return Leases(self._store, self.id, self.branch)
 
     @property
     def plan(self) -> Plans:
+        """The declared task, which edits of history must keep possible."""
         return Plans(self._store, self.id, self.branch)
 
     @contextmanager

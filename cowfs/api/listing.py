@@ -29,6 +29,8 @@ _MATCHES = 1000
 
 
 class LogEntry(Struct, frozen=True):
+    """One checkpoint of a `History`."""
+
     checkpoint: Checkpoint
     follows: tuple[str, ...]
     """Its parents as a graph shows them: past dropped checkpoints, and by way of the timer's."""
@@ -41,6 +43,8 @@ class LogEntry(Struct, frozen=True):
 
 
 class History(Struct, frozen=True):
+    """A log, with what is needed to draw it."""
+
     entries: list[LogEntry]
     head: str
     more: bool

@@ -29,6 +29,8 @@ _WORTH_CACHING = 200
 
 
 class Shown(Struct, frozen=True):
+    """A checkpoint, with its changes and notes."""
+
     checkpoint: Checkpoint
     changes: list[Change]
     """Against its first parent."""
@@ -37,9 +39,9 @@ class Shown(Struct, frozen=True):
 
 
 class Reading(Session):
-    def counts(self, checkpoint: Checkpoint) -> Counts:
+    def counts(self, ref: Ref = "@") -> Counts:
         """How many paths a checkpoint added, modified and removed."""
-        checkpoint = checkpoint if checkpoint.root else self._resolve(checkpoint)
+        checkpoint = ref if isinstance(ref, Checkpoint) and ref.root else self.resolve(ref)
         parent = self._parent_tree(checkpoint)
         key = parent.root.hex() + checkpoint.root
         with self._rows() as rows:
@@ -52,6 +54,7 @@ class Reading(Session):
         return Counts.of(found)
 
     def show(self, ref: Ref = "@", *, patch: bool = False, secrets: bool = False) -> Shown:
+        """A checkpoint and what it changed. `patch` and `secrets` are as for `diff`."""
         checkpoint = self.resolve(ref)
         old, new = self._parent_tree(checkpoint), self._tree(checkpoint)
         found = classes.compare(old, new, self._classes(), patch=patch, secrets=secrets)

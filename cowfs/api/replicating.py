@@ -49,6 +49,7 @@ logger = logging.getLogger("cowfs")
 class Replicating(Mounting):
     @property
     def replicas(self) -> "Replicas":
+        """The separate copies of this workspace."""
         return Replicas(self)
 
     @classmethod
@@ -139,6 +140,7 @@ class Replicas:
         return health.status(self._store, self._id, row)
 
     def names(self) -> list[str]:
+        """The names of this workspace's replicas."""
         return [row.name for row in replicas(self._store, self._id)]
 
     def push(self, name: str | None = None, *, verify: bool = False) -> Pushed:

@@ -20,7 +20,7 @@ from cowfs.evidence.report import (
     EffectRecord,
     Format,
     Report,
-    Rollback,
+    RollbackRecord,
     StepRecord,
     TestRecord,
     check_format,
@@ -39,7 +39,7 @@ __all__ = [
     "Note",
     "Report",
     "Resume",
-    "Rollback",
+    "RollbackRecord",
     "StepRecord",
     "TestRecord",
 ]

@@ -24,6 +24,8 @@ from cowfs.tree.sealed import SealedTree
 
 
 class Process(Struct, frozen=True):
+    """A program that is running."""
+
     pid: int
     command: str
 
@@ -57,7 +59,7 @@ class Outcome(Struct, frozen=True, kw_only=True, dict=True):
         objects = self.__dict__["trees"][1].forest.objects
         return objects.get(bytes.fromhex(self.head.state)) if self.head.state else None
 
-    def between(self, old: SealedTree, new: SealedTree) -> Self:
+    def _between(self, old: SealedTree, new: SealedTree) -> Self:
         self.__dict__["trees"] = old, new
         return self
 
@@ -118,7 +120,7 @@ class Restoring(Session):
             outcome = self._rehearse(edit, SealedTree(self._store.forest, advance.root), None)
         else:
             outcome = self._switch(Switch(advance, edit))
-        return structs.replace(outcome, conflicts=conflicts).between(*outcome.__dict__["trees"])
+        return structs.replace(outcome, conflicts=conflicts)._between(*outcome.__dict__["trees"])
 
     def _switch(self, request: Switch) -> Outcome:
         with self._owner() as owner:
@@ -131,7 +133,7 @@ class Restoring(Session):
             stale=stale,
             closed=done.closed,
         )
-        return outcome.between(self._tree(done.saved), self._tree(done.head))
+        return outcome._between(self._tree(done.saved), self._tree(done.head))
 
     def _rehearse(self, edit: guard.Edit, tree: SealedTree, target: Checkpoint | None) -> Outcome:
         now = self._tree(self._seal(everything=True))
@@ -139,4 +141,4 @@ class Restoring(Session):
             head = tables.get_checkpoint(rows, tables.get_branch(rows, self.branch).head)
             verdict = guard.admit(rows, self.branch, edit, head, target or head)
             raise DryRun
-        return Outcome(saved=None, head=target or head, effects=verdict.effects).between(now, tree)
+        return Outcome(saved=None, head=target or head, effects=verdict.effects)._between(now, tree)

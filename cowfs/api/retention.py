@@ -32,6 +32,7 @@ class Retention(Session):
         return self._set_pinned(ref, True)
 
     def unpin(self, ref: Ref = "@") -> Checkpoint:
+        """Leave a checkpoint to the policy again."""
         return self._set_pinned(ref, False)
 
     def gc(

@@ -42,6 +42,8 @@ _LISTED = 20
 
 
 class RunResult(Struct, frozen=True, kw_only=True):
+    """What `Workspace.run` did."""
+
     returncode: int
     """The command's status, or the test's if that failed, or 1 if a protected path changed.
 

@@ -76,10 +76,12 @@ class Session:
 
     @property
     def store(self) -> Path:
+        """The folder of the store."""
         return self._store.path
 
     @property
     def mounted(self) -> bool:
+        """Whether a mount process serves this branch."""
         return self._mount_state() is not None
 
     @property

@@ -22,6 +22,8 @@ from cowfs_store.store import Store
 
 
 class WorkspaceInfo(Struct, frozen=True):
+    """A workspace, with its sizes."""
+
     id: str
     path: Path
     mounted: bool
@@ -36,6 +38,7 @@ class WorkspaceInfo(Struct, frozen=True):
 
 
 def workspaces(store: PathLike | None = None) -> list[WorkspaceInfo]:
+    """The store's workspaces, by path."""
     home = places.store_path(store)
     if not Store.exists(home):
         return []

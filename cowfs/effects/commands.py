@@ -25,6 +25,8 @@ Word = str | os.PathLike[str]
 
 
 class EffectResult(Struct, frozen=True, kw_only=True):
+    """What the command of an effect gave, now or when it first ran."""
+
     effect: Effect
     replayed: bool
     """The command did not run now: this is what it gave earlier."""

@@ -17,6 +17,8 @@ DEFAULT_TTL = "10m"
 
 
 class Lease(Struct, frozen=True, kw_only=True):
+    """An expiring lock on an outside target. Its token fences off earlier holders."""
+
     target: str
     owner: str
     token: int
@@ -53,6 +55,7 @@ class Leases:
             return self._record(rows, "acquired", lease, examined)
 
     def renew(self, target: str, token: int, *, ttl: Span = DEFAULT_TTL) -> Lease:
+        """Make it last for `ttl` from now."""
         with self._catalogue.writing(self._workspace) as rows:
             lease = _fenced(_get(rows, target), token)
             return self._record(rows, "renewed", structs.replace(lease, expires=deadline(ttl)))
@@ -66,6 +69,7 @@ class Leases:
             return self._record(rows, "released", structs.replace(lease, state="released"))
 
     def show(self, target: str) -> Lease:
+        """The lease on `target` as it stands."""
         with self._catalogue.reading(self._workspace) as rows:
             return _get(rows, target)
 

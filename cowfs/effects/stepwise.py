@@ -109,6 +109,7 @@ class Stepwise:
             return steps.repeats(rows, intent)
 
     def get(self, key: str) -> Effect | None:
+        """The effect as it stands, or None for an unknown key."""
         with self._reading() as rows:
             body = journal.find(rows, names.key(key))
             return journal.shown(rows, body) if body else None
@@ -118,9 +119,11 @@ class Stepwise:
         return self._find(key)[1]
 
     def request(self, key: str) -> Any:
+        """The request that the key is bound to."""
         return self._payload(key, "request")
 
     def reply(self, key: str) -> Any:
+        """What its action returned."""
         return self._payload(key, "reply")
 
     def list(self, *, only_open: bool = False) -> builtins.list[Effect]:
@@ -133,12 +136,13 @@ class Stepwise:
         with self._reading() as rows:
             return [*journal.entries(rows, after)]
 
-    def erase(self, key: str) -> None:
+    def erase(self, key: str, *, dry_run: bool = False) -> None:
         """Forget the effect's request, reply and commands. The next gc takes them off the disk."""
         with self._writing() as rows:
             key = journal.get(rows, names.key(key)).effect.key
             secrets = [sealed.secret for of, sealed in journal.all_payloads(rows) if of == key]
-            journal.erase_payloads(rows, secrets)
+            if not dry_run:
+                journal.erase_payloads(rows, secrets)
 
     @property
     def epoch(self) -> int:

@@ -16,6 +16,8 @@ _PART = 4 << 20
 
 
 class KeptReport(Struct, frozen=True, kw_only=True):
+    """A report that `Workspace.read_report` can give again."""
+
     id: str
     run: str | None
     time: datetime

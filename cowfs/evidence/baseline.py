@@ -13,6 +13,8 @@ TOOL_TIMEOUT = 20
 
 
 class Baseline(Struct, frozen=True, kw_only=True):
+    """What a run started from: its checkpoint, the state of git, and the versions of tools."""
+
     run: str | None
     checkpoint: str
     branch: str

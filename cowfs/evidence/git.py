@@ -21,6 +21,8 @@ _QUIET = {
 
 
 class Git(Struct, frozen=True, kw_only=True):
+    """The state of a git repository."""
+
     branch: str | None = None
     """None when HEAD is detached."""
     commit: str | None = None

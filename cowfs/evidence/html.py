@@ -6,7 +6,7 @@ from datetime import datetime
 from importlib.resources import files
 
 from cowfs.evidence import wording
-from cowfs.evidence.report import EffectRecord, Report, Rollback, StepRecord, TestRecord
+from cowfs.evidence.report import EffectRecord, Report, RollbackRecord, StepRecord, TestRecord
 from cowfs.history.changes import Change, Counts
 from cowfs.text import printable
 
@@ -122,7 +122,7 @@ def _effect(effect: EffectRecord) -> str:
     return heading + _facts(wording.effect(effect))
 
 
-def _rollback(rollback: Rollback) -> str:
+def _rollback(rollback: RollbackRecord) -> str:
     forced = _badge("forced", "bad") * rollback.forced
     heading = f"<h3>{_text(rollback.action.capitalize())} to {_id(rollback.to)} {forced}</h3>"
     return heading + _facts(wording.rollback(rollback))

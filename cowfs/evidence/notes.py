@@ -20,6 +20,8 @@ _VERDICTS |= dict.fromkeys(("failed", "fail", "false"), False)
 
 
 class Note(Struct, frozen=True, kw_only=True):
+    """Facts that were added to a checkpoint later."""
+
     checkpoint: str
     time: datetime
     facts: dict[str, str]

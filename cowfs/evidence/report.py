@@ -35,6 +35,8 @@ class StepRecord(Checkpoint, frozen=True, kw_only=True):
 
 
 class TestRecord(Struct, frozen=True, kw_only=True):
+    """One result of a test, in a report."""
+
     __test__ = False  # Or pytest would collect it from users' tests.
 
     checkpoint: str
@@ -56,7 +58,7 @@ class EffectRecord(Effect, frozen=True, kw_only=True):
     """The number and hash of its latest journal entry."""
 
 
-class Rollback(Struct, frozen=True, kw_only=True):
+class RollbackRecord(Struct, frozen=True, kw_only=True):
     """A rollback, a revert, or any other edit of history that was forced or left effects behind."""
 
     action: str
@@ -71,6 +73,8 @@ class Rollback(Struct, frozen=True, kw_only=True):
 
 
 class Report(Struct, frozen=True, kw_only=True):
+    """The evidence of a run, or of the whole history."""
+
     id: str
     time: datetime
     run: str | None
@@ -85,7 +89,7 @@ class Report(Struct, frozen=True, kw_only=True):
     """How many were left out of a very long history."""
     tests: list[TestRecord]
     effects: list[EffectRecord]
-    rollbacks: list[Rollback]
+    rollbacks: list[RollbackRecord]
     open_items: list[str]
     start: str
     end: str

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 
 from cowfs.effects import Effect, Entry
 from cowfs.evidence.baseline import Baseline
-from cowfs.evidence.report import EffectRecord, Rollback
+from cowfs.evidence.report import EffectRecord, RollbackRecord
 from cowfs.rows import Checkpoint
 
 _LONGEST = 1e9
@@ -69,9 +69,9 @@ def effect_records(
     ]
 
 
-def rollbacks(entries: Iterable[Entry]) -> list[Rollback]:
+def rollbacks(entries: Iterable[Entry]) -> list[RollbackRecord]:
     return [
-        Rollback(
+        RollbackRecord(
             action=entry.kind,
             time=entry.time,
             branch=entry.branch,

@@ -5,7 +5,7 @@ from datetime import datetime
 from itertools import dropwhile
 
 from cowfs.evidence import notes
-from cowfs.evidence.report import EffectRecord, Report, Rollback, StepRecord
+from cowfs.evidence.report import EffectRecord, Report, RollbackRecord, StepRecord
 from cowfs.history.changes import Change, Counts
 
 Facts = Iterator[tuple[str, str]]
@@ -81,7 +81,7 @@ def effect(effect: EffectRecord) -> Facts:
     yield from _given({"journal entry": effect.entry})
 
 
-def rollback(rollback: Rollback) -> Facts:
+def rollback(rollback: RollbackRecord) -> Facts:
     branch = rollback.branch if rollback.branch != "main" else None
     yield from _given({"branch": branch, "replaced": rollback.saved})
     yield from _given({"still in force": ", ".join(rollback.effects)})

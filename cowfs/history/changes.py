@@ -23,6 +23,8 @@ _CONTEXT = 3
 
 
 class Change(Struct, frozen=True, omit_defaults=True):
+    """One path that differs between two states of the files."""
+
     path: str
     """Relative to the workspace, decoded as `os.fsdecode` does."""
     change: Literal["added", "removed", "modified"]
@@ -38,6 +40,8 @@ class Change(Struct, frozen=True, omit_defaults=True):
 
 
 class Counts(Struct, frozen=True):
+    """How many paths changed, and how."""
+
     added: int = 0
     modified: int = 0
     removed: int = 0

@@ -4,6 +4,8 @@ from msgspec import Struct
 
 
 class Problem(Struct, frozen=True, kw_only=True):
+    """One piece of damage, and what it affects."""
+
     kind: str
     """file, tree, blob, object, pack, index, catalogue, log or journal."""
     message: str
@@ -17,6 +19,8 @@ class Problem(Struct, frozen=True, kw_only=True):
 
 
 class Checked(Struct, frozen=True, kw_only=True):
+    """What fsck found."""
+
     ok: bool
     problems: tuple[Problem, ...]
     """After a repair, only those that remain."""

@@ -22,6 +22,8 @@ _NOTABLE_GROWTH = 64 << 20
 
 
 class ReplicaStatus(Struct, frozen=True, kw_only=True):
+    """How current and how sound a replica is."""
+
     name: str
     url: str
     workspace: str

@@ -11,6 +11,8 @@ from cowfs.text import storable
 
 
 class WorkspaceHealth(Struct, frozen=True, kw_only=True):
+    """One workspace, as monitoring sees it."""
+
     id: str
     path: Path
     mounted: bool

@@ -34,6 +34,8 @@ class Drill(Struct, frozen=True, kw_only=True):
 
 
 class Pushed(Struct, frozen=True, kw_only=True):
+    """What a push added to a replica."""
+
     name: str
     objects: int
     rows: int
@@ -44,6 +46,8 @@ class Pushed(Struct, frozen=True, kw_only=True):
 
 
 class Pruned(Struct, frozen=True, kw_only=True):
+    """What a prune freed in a replica, or in a dry run would free."""
+
     name: str
     dropped_objects: int
     """Chunks, tree nodes and payloads that the store no longer has a use for."""

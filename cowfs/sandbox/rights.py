@@ -46,7 +46,7 @@ class Rights:
         return self._workspace.resolve(ref)
 
     def counts(self, ref: str) -> object:
-        return self._workspace.counts(self._workspace.resolve(ref))
+        return self._workspace.counts(ref)
 
     def history(
         self,

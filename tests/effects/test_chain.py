@@ -58,6 +58,8 @@ def test_an_erased_payload_leaves_the_disk_and_the_key_stays_spent(plain_ws, wri
     with writing() as rows:
         secret = journal.get(rows, "a").sealed["reply"].secret
     plain_secret = objects.get(secret)
+    plain_ws.effects.erase("a", dry_run=True)
+    assert plain_ws.effects.reply("a")
     plain_ws.effects.erase("a")
     plain_ws.gc()
     assert not any(plain_secret in pack.read_bytes() for pack in objects.folder.iterdir())

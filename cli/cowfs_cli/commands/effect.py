@@ -7,7 +7,7 @@ import click
 
 import cowfs
 from cowfs_cli import effect_views, output
-from cowfs_cli.context import Context, Function, command, split_at_dashes
+from cowfs_cli.context import Context, Function, command, dry_run_option, split_at_dashes
 
 
 @click.group()
@@ -169,12 +169,14 @@ def carry(context: Context, key: str) -> None:
 
 @command(group=effect)
 @_key
-def erase(context: Context, key: str) -> None:
+@dry_run_option
+def erase(context: Context, key: str, dry_run: bool) -> None:
     """Forget an effect's request, reply and commands. Its key stays spent."""
     effects = context.open().effects
-    effects.erase(key)
-    text = "Erased. `cowfs gc` takes it off the disk."
-    context.result(effects.show(key), lambda: output.say(text))
+    effects.erase(key, dry_run=dry_run)
+    text = "Would erase its payloads." if dry_run else "Erased. `cowfs gc` takes it off the disk."
+    found = effects.show(key)
+    context.result(output.plain_data(found) | {"effects": [found]}, lambda: output.say(text))
 
 
 @command(group=effect)

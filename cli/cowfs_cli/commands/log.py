@@ -118,14 +118,14 @@ def _print_entries(
 
 def _trunk(history: "cowfs.History") -> str | None:
     """`@`, or the latest automatic checkpoint that continues it."""
-    trunk = None
+    trunk = ""
     for entry in reversed(history.entries):
         checkpoint = entry.checkpoint
         if checkpoint.id == history.head or (
             checkpoint.kind == "auto" and entry.follows == (trunk,)
         ):
             trunk = checkpoint.id
-    return trunk
+    return trunk or None
 
 
 def _suggest_restore(

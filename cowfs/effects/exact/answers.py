@@ -17,6 +17,8 @@ class BranchSummary(Struct, frozen=True):
 
 
 class Summary(Struct, frozen=True):
+    """A plan, and how far each branch has come in it."""
+
     owner: str
     version: int
     epoch: int
