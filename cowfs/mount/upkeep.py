@@ -101,6 +101,7 @@ class Upkeep:
             self._sync_now.clear()
             with self.branch.lock:
                 self.watermark = self.branch.log.position + 1  # The next change reports.
+            self.stir()  # Those since the last report have not.
             self._sync()
 
     def _tend_forever(self) -> None:

@@ -24,6 +24,7 @@ FALLOC_KEEP_SIZE, FALLOC_PUNCH_HOLE, FALLOC_ZERO_RANGE = 0x01, 0x02, 0x10
 _GROWTH = (records.Create, records.HardLink, records.Write, records.SetXattr, records.Splice)
 _COPY_STEP = 1 << 20
 _SHARE_STEP = 256 << 20
+_SHARED_CHUNKS = 32_768  # They must fit in one record.
 
 
 def refusal(code: int) -> OSError:
@@ -254,7 +255,7 @@ class Filesystem:
         if node in self._orphans or not isinstance(self.layer.below, SealedTree):
             end = start
         for first, last, chunk, skip in self.layer.extents(source.ino, start, end):
-            if not isinstance(chunk, Chunk):
+            if not isinstance(chunk, Chunk) or len(chunks) == _SHARED_CHUNKS:
                 end = first
                 break
             chunks.append((first + shift, last + shift, chunk.digest, chunk.size, skip))

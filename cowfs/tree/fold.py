@@ -121,7 +121,7 @@ def _store_run(run: list[Extent], reader: Reader) -> Iterator[tuple[int, Chunk]]
                 yield reader.piece(extent)
             except Damaged as error:
                 # One bad range must not stop every other file from being sealed.
-                logger.error("Sealing a range as lost: %s", error)
+                logger.error("Sealing around a damaged range: %s", error)
                 damaged.append(extent)
                 return
 
@@ -130,7 +130,10 @@ def _store_run(run: list[Extent], reader: Reader) -> Iterator[tuple[int, Chunk]]
         yield from store_blocks(reader.objects, start, intact())
         if not damaged:
             return
-        lost_from, start, _, _ = damaged.pop()
+        lost_from, start, source, _ = damaged.pop()
+        if isinstance(source, Chunk) and source.size == start - lost_from:
+            yield lost_from, source  # With its address, a replica can still heal it.
+            continue
         for offset in range(lost_from, start, MAX_CHUNK):
             yield offset, Chunk(LOST, min(MAX_CHUNK, start - offset))
 
