@@ -43,14 +43,13 @@ def row(figure: Figure) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def remove(scratch: Path) -> None:
+def stop_mounts(scratch: Path) -> None:
     """Stop the mounts without a write-back, which nobody would read."""
     for mount in reversed(table.mounts()):
         if mount.source and mount.path.is_relative_to(scratch):
             if pid := cowfs.Workspace.open(mount.path).pid:
                 os.kill(pid, signal.SIGKILL)
             device.unmount(mount.path, dead=True)
-    shutil.rmtree(scratch, ignore_errors=True)
 
 
 def main() -> None:
@@ -62,6 +61,7 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1, help="multiply the sizes by this")
     parser.add_argument("--dir", default="/var/tmp", help="a folder on the disk to measure")
     parser.add_argument("--json", type=Path, help="append the figures to this file, one a line")
+    parser.add_argument("--keep", action="store_true", help="leave the scratch files")
     options = parser.parse_args()
     if unknown := set(options.names) - set(known):
         parser.error(f"no such benchmark: {', '.join(sorted(unknown))}")
@@ -80,7 +80,9 @@ def main() -> None:
             with bench.cleanup:
                 known[name].run(bench)
         finally:
-            remove(scratch)
+            stop_mounts(scratch)
+            if not options.keep:
+                shutil.rmtree(scratch, ignore_errors=True)
 
 
 if __name__ == "__main__":

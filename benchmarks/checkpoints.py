@@ -63,17 +63,26 @@ def run(bench: Bench) -> None:
     sh("find . -type f -exec cat {} + > /dev/null", ours)
     bench.record("Memory after reading all", total_memory(large), MEMORY_LIMIT, "limit", 1, "B")
     (commit,) = in_turn(7, (partial(edit, theirs), git.commit))
-    _checkpoints(bench, large, small, commit)
-    back, reset = in_turn(
-        11, rolling_back(large, files), (partial(edit, theirs, 10, among=files), git.rollback)
+    rollbacks = (
+        (partial(_edit_and_sync, ours, files), large.rollback),
+        (partial(_edit_and_sync, theirs, files), git.rollback),
     )
-    bench.record("Rollback of 10 files", back, reset, "git reset and clean", 1 / 50)
+    bench.record("Rollback of 10 files", *in_turn(11, *rollbacks), "git reset and clean", 1 / 50)
+    _checkpoints(bench, large, small, commit)
+    bench.record(
+        "Rollback after 10,000 checkpoints", *in_turn(11, *rollbacks), "git reset and clean"
+    )
     _other_snapshots(bench, large, theirs)
     _warm_reads(bench, ours, theirs)
     _after_heavy_writes(bench, small, commit)
     large.unmount()
     again = timed(lambda: bench.mount(ours, store))
     bench.record("Mount after a clean unmount", again, commit, "shadow git")
+
+
+def _edit_and_sync(folder: Path, files: int) -> None:
+    os.sync()  # Or our syncs would pay for the index that git has just written and not synced.
+    edit(folder, 10, among=files)
 
 
 def _checkpoints(bench: Bench, large: cowfs.Workspace, small: cowfs.Workspace, git: float) -> None:
@@ -147,7 +156,9 @@ def _after_heavy_writes(bench: Bench, workspace: cowfs.Workspace, git: float) ->
     peak = total_memory(workspace)
     write(bench.scaled(5 * 1024))
     workspace._seal(everything=True)
-    bench.record("Peak memory writing 5 GiB", total_memory(workspace), peak, "1 GiB", 1.25, "B")
+    after = total_memory(workspace)
+    bench.record("Peak memory writing 5 GiB", after, peak, "1 GiB", 1.25, "B")
+    bench.record("Peak memory writing 5 GiB", after, MEMORY_LIMIT, "limit", 1, "B")
     create()
     taken = timed(workspace.checkpoint)
     bench.record("Checkpoint right after 30,000 files", taken, git, "shadow git", 1)

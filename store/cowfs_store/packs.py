@@ -157,8 +157,9 @@ class PackWriter:
         location = Location(self.pack, self.size, len(entry))
         self._buffer += entry
         self.size += len(entry)
-        if len(self._buffer) >= _BUFFER:
-            self.write_out()
+        if (size := len(self._buffer)) >= _BUFFER:
+            # This starts the write-out, so no checkpoint's sync queues behind a whole pack.
+            os.posix_fadvise(self.write_out(), self.size - size, size, os.POSIX_FADV_DONTNEED)
         return location
 
     def write_out(self) -> int:
