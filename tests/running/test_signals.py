@@ -38,6 +38,15 @@ def test_a_command_that_survives_being_stopped_is_not_verified(ws):
     assert texts(ws.path) == {} and ws.status().verified is None
 
 
+def test_a_descendant_that_ignores_the_signal_is_killed_before_the_rollback(ws):
+    stubborn = BUSY.replace("echo $$", 'trap "" TERM; echo $$')
+    running = start(BIN / "cowfs", "run", "--atomic", "sh", "-c", stubborn, cwd=ws.path)
+    grandchild = int(running.stdout.readline())
+    running.terminate()
+    assert running.wait(30) == 128 + signal.SIGTERM
+    assert not is_running(grandchild)
+
+
 def test_ctrl_c_belongs_to_an_interactive_command(ws):
     ours, terminal = pty.openpty()
     prompt = (
