@@ -249,7 +249,8 @@ class Filesystem:
         source, destination = self.inode(node), self.inode(to_node)
         self._require_file(destination)
         end = min(start + min(size, _SHARE_STEP), source.size)
-        shift, chunks = to_start - start, []
+        shift = to_start - start
+        chunks: list[tuple[int, int, bytes, int, int]] = []
         # The branch's sealed root is what keeps shared chunks from gc until this layer is
         # sealed. An orphan's are not in that root, and a seal in progress is replacing it.
         if node in self._orphans or not isinstance(self.layer.below, SealedTree):
