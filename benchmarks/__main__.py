@@ -23,7 +23,7 @@ def amount(value: float, unit: str) -> str:
         return f"{value * 1000:.3g} ms" if value < 0.9995 else f"{value:.3g} s"
     if unit == "B":
         return f"{value / 2**10:.1f} KiB" if value < 2**20 else f"{value / 2**20:.1f} MiB"
-    return f"{value:.3g} {unit}"
+    return f"{value:,.0f} {unit}"
 
 
 def row(figure: Figure) -> str:
@@ -32,6 +32,8 @@ def row(figure: Figure) -> str:
     def ratio(value: float) -> str:
         return f"1/{1 / value:.0f}" if 0 < value < 0.1 else f"{value:.2f}x"
 
+    if not figure.peer_name:
+        return f"| {figure.name} | {amount(figure.ours, figure.unit)} | | | |"
     target = "" if figure.at_most is None else ratio(figure.at_most)
     cells = [
         figure.name,

@@ -18,6 +18,19 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+_SKIPPED_BY_DESIGN = "known to work on a disk", "the portable driver does not promise"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """In CI, a missing program or privilege fails its tests rather than hiding them."""
+    report = yield
+    excused = any(reason in str(report.longrepr) for reason in _SKIPPED_BY_DESIGN)
+    if report.skipped and os.environ.get("CI") and not excused:
+        report.outcome, report.longrepr = "failed", f"CI may not skip this: {report.longrepr}"
+    return report
+
+
 @pytest.fixture(autouse=True)
 def store_path(tmp_path, monkeypatch):
     (tmp_path / "home").mkdir(exist_ok=True)
