@@ -1,5 +1,6 @@
 """The command group: global options, finding commands, and turning errors into exit codes."""
 
+import gc
 import importlib
 import os
 import pkgutil
@@ -61,6 +62,7 @@ def cli(ctx: click.Context, folder: str | None, store: str | None) -> None:
 
 
 def run() -> None:
+    gc.set_threshold(50_000)  # Importing makes many objects and no garbage.
     context = Context()
     output.show_warnings()
     try:
@@ -73,3 +75,4 @@ def run() -> None:
     finally:
         output.end_progress()
         sys.stderr.flush()
+        gc.freeze()  # Spares the exit its searches for cycles.
