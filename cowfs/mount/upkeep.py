@@ -147,6 +147,7 @@ class Upkeep:
             if str(error) != self._failure and not self._stopped:
                 logger.error("%s", error, exc_info=not isinstance(error, Error))
             self._failure = str(error) or repr(error)
+        if self._failure:  # Not in the handler, whose traceback would keep deleted segments open.
             sleep(_RETRY_SECONDS)
         with self._progress:
             self._progress.notify_all()

@@ -4,6 +4,7 @@ Locks are taken in this order: the store's gc lock, `_sealing`, `_naming`, `lock
 holds `lock` and wants the catalogue's writer, or the reverse, holds `_naming` first.
 """
 
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -118,6 +119,8 @@ class LiveBranch:
                 self.files.admitted = 0  # The room has changed.
             for segment in spent:
                 disk.remove(segment.path)
+            if again:  # The failure's traceback is a cycle that keeps those segments open.
+                gc.collect()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
