@@ -7,11 +7,24 @@ import signal
 import stat
 import subprocess
 import sys
+import sysconfig
 import time
 from contextlib import suppress
 from pathlib import Path
 
 BIN = Path(sys.executable).parent
+NOBODY = 65534
+
+# Distributions open /dev/fuse to all, but containers may not, and the Python that runs these
+# tests may lie in root's home. A private mount namespace mends both and alters nothing outside.
+AS_NOBODY = f"""
+mkdir "$0/own"; mount -t tmpfs tmpfs "$0/own"
+mknod -m 666 "$0/own/fuse" c 10 229; mount --bind "$0/own/fuse" /dev/fuse
+mkdir "$0/own/python" "$0/own/libraries"
+mount --bind {sys.base_prefix} "$0/own/python"
+mount --bind {sysconfig.get_path("purelib")} "$0/own/libraries"
+exec setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups bash -ec "$1"
+"""
 
 
 def sh(script, cwd, check=True, timeout=90):

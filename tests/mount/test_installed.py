@@ -11,10 +11,9 @@ from pathlib import Path
 import pytest
 
 from conftest import force_unmount_below
-from support import picture, sh
+from support import AS_NOBODY, NOBODY, picture, sh
 
 CHECKOUT = Path(__file__).parents[2]
-NOBODY = 65534
 
 PROJECT = """
 git init -q project; cd project; mkdir -p src node_modules/.bin node_modules/pkg
@@ -72,18 +71,6 @@ def scratch():
     shutil.rmtree(folder)
 
 
-# Distributions open /dev/fuse to all, but containers may not, and the Python that runs these
-# tests may lie in root's home. A private mount namespace mends both and alters nothing outside.
-_AS_NOBODY = f"""
-mkdir "$0/own"; mount -t tmpfs tmpfs "$0/own"
-mknod -m 666 "$0/own/fuse" c 10 229; mount --bind "$0/own/fuse" /dev/fuse
-mkdir "$0/own/python" "$0/own/libraries"
-mount --bind {sys.base_prefix} "$0/own/python"
-mount --bind {sysconfig.get_path("purelib")} "$0/own/libraries"
-exec setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups bash -ec "$1"
-"""
-
-
 @pytest.mark.parametrize("user", ["current", "ordinary"])
 def test_the_main_job_works_from_a_wheel(wheel, scratch, user):
     sh(f"python -m pip install -q --no-deps --no-index --target site {wheel}", scratch)
@@ -93,7 +80,7 @@ def test_the_main_job_works_from_a_wheel(wheel, scratch, user):
         python = scratch / "own/python" / python.relative_to(Path(sys.base_prefix).resolve())
         libraries = scratch / "own/libraries"
         shell = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
-        shell += ["bash", "-ec", _AS_NOBODY, scratch]
+        shell += ["bash", "-ec", AS_NOBODY, scratch]
         os.chown(scratch, NOBODY, NOBODY)
     launcher = scratch / "site/bin/cowfs"
     launcher.write_text(f"#!{python}\n" + launcher.read_text().partition("\n")[2])

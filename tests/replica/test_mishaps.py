@@ -5,7 +5,6 @@ import random
 import shutil
 import subprocess
 import sys
-import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -13,12 +12,10 @@ import pytest
 
 import cowfs
 from cowfs_store.replica.archive import Archive
-from support import texts, write
+from support import AS_NOBODY, NOBODY, texts, write
 
-NOBODY = 65534
 CHECKOUT = Path(__file__).parents[2]
-# The tests' own Python may lie in root's home.
-SYSTEM_PYTHON = Path(f"/usr/bin/python3.{sys.version_info.minor}")
+PYTHON = Path(sys._base_executable).resolve().relative_to(Path(sys.base_prefix).resolve())
 
 
 def flip(store, content):
@@ -189,10 +186,7 @@ def test_a_read_only_view_does_not_reach_a_clone(tmp_path, ws, folder_url, add_r
             assert any(b"@view-" in key for key, _ in rows.transaction.cursor()) == views
 
 
-@pytest.mark.skipif(
-    os.geteuid() != 0 or not SYSTEM_PYTHON.exists() or not os.stat("/dev/fuse").st_mode & 2,
-    reason="It needs root, and a Python and a /dev/fuse that are open to all.",
-)
+@pytest.mark.skipif(os.geteuid() != 0, reason="It needs root, to become another user.")
 @pytest.mark.parametrize("flags", ["", "--lazy"])
 def test_another_user_can_work_in_a_clone(flags, plain_ws):
     write(plain_ws.path, {"d/a": "one"})
@@ -201,7 +195,7 @@ def test_another_user_can_work_in_a_clone(flags, plain_ws):
     write(plain_ws.path, {"d/a": "two"})
     plain_ws.checkpoint("second")
     script = f"""
-        cowfs() {{ {SYSTEM_PYTHON} -c 'from cowfs_cli.entry import main; main()' "$@"; }}
+        cowfs() {{ ~/own/python/{PYTHON} -c 'from cowfs_cli.entry import main; main()' "$@"; }}
         trap 'cd; fusermount3 -uz c' EXIT
         cowfs clone replica c {flags} >&2 && cd c
         cowfs diff second >&2; cat d/a; echo more >> d/a; mkdir d/new
@@ -212,20 +206,20 @@ def test_another_user_can_work_in_a_clone(flags, plain_ws):
     with tempfile.TemporaryDirectory() as home:
         plain_ws.replicas.add("open", Path(home, "replica"), encrypt=False)
         plain_ws.replicas.push()
+        for package in "cowfs", "cli/cowfs_cli", "store/cowfs_store":
+            shutil.copytree(CHECKOUT / package, Path(home, "code", Path(package).name))
         subprocess.check_call(["chown", "-R", f"{NOBODY}:{NOBODY}", home])
-        code = f"{CHECKOUT}:{CHECKOUT}/cli:{CHECKOUT}/store:{sysconfig.get_path('purelib')}"
+        private = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
         done = subprocess.run(
-            ["bash", "-ec", script],
+            [*private, "bash", "-ec", AS_NOBODY, home, script],
             cwd=home,
             env={
                 "HOME": home,
                 "COWFS_HOME": f"{home}/store",
                 "PATH": os.defpath,
-                "PYTHONPATH": code,
+                "PYTHONPATH": f"{home}/code:{home}/own/libraries",
+                "LD_LIBRARY_PATH": f"{home}/own/python/lib",
             },
-            user=NOBODY,
-            group=NOBODY,
-            extra_groups=[],
             capture_output=True,
             text=True,
             timeout=60,
