@@ -3,8 +3,9 @@
 from cowfs.api.branching import BranchInfo
 from cowfs.api.checking import Checked, Problem, fsck
 from cowfs.api.config import Config
-from cowfs.api.doctor import Check, doctor
-from cowfs.api.exporting import Exported, Imported
+from cowfs.api.doctor import Diagnosis, doctor
+from cowfs.api.exporting import Exported
+from cowfs.api.importing import Imported
 from cowfs.api.journaling import (
     BadProof,
     Effect,
@@ -24,7 +25,6 @@ from cowfs.api.journaling import (
     Verified,
 )
 from cowfs.api.listing import History, LogEntry
-from cowfs.api.merging import Resolution
 from cowfs.api.reading import Shown
 from cowfs.api.replicating import (
     Drill,
@@ -83,7 +83,6 @@ __all__ = [
     "BranchInfo",
     "Busy",
     "Change",
-    "Check",
     "Checked",
     "Checkpoint",
     "Collected",
@@ -92,6 +91,7 @@ __all__ = [
     "Counts",
     "Damaged",
     "DeadMount",
+    "Diagnosis",
     "Drill",
     "Effect",
     "EffectRecord",
@@ -133,7 +133,6 @@ __all__ = [
     "ReplicaStatus",
     "Replicas",
     "Report",
-    "Resolution",
     "Resume",
     "RollbackRecord",
     "RunResult",

@@ -15,6 +15,8 @@ from typing import Any, Self, cast
 
 import cowfs
 from cowfs import aio
+from cowfs.api.checkpoints import checked_facts, checked_message
+from cowfs.rows import Label
 
 try:
     from langchain_core.runnables import RunnableConfig
@@ -165,7 +167,8 @@ class CowfsSaver(BaseCheckpointSaver[Any]):
     def _save(self, config: RunnableConfig, message: str, checkpoint: str, **more: str) -> str:
         thread = str(config["configurable"]["thread_id"])
         meta = {"langgraph.thread": thread, _GRAPH_CHECKPOINT: checkpoint, **more}
-        return self.workspace.checkpoint(message=message, meta=meta, kind="step").id
+        label = Label(kind="step", message=checked_message(message), meta=checked_facts(meta))
+        return self.workspace._take(label).id
 
     def _roll_back(
         self,

@@ -3,7 +3,7 @@
 from cowfs.api.branching import Branching
 from cowfs.api.checking import Checking
 from cowfs.api.config import Config
-from cowfs.api.exporting import Exporting
+from cowfs.api.importing import Importing
 from cowfs.api.journaling import Journaling
 from cowfs.api.listing import Listing
 from cowfs.api.merging import Merging
@@ -20,7 +20,7 @@ class Workspace(
     Replicating,
     Retention,
     Checking,
-    Exporting,
+    Importing,
     Merging,
     Branching,
     Running,
@@ -32,4 +32,4 @@ class Workspace(
     @property
     def config(self) -> Config:
         """This workspace's settings, which override the store's."""
-        return Config(self.store, self.id)
+        return Config(self.store)._of(self.id)

@@ -20,14 +20,16 @@ class Checking(Session):
 def fsck(
     store: PathLike | None = None,
     *,
+    path: PathLike | None = None,
     folder: PathLike | None = None,
     repair: bool = False,
     progress: Progress | None = None,
 ) -> Checked:
     """As `Workspace.fsck`, for a store in which no workspace need open.
 
-    Without `store`, a `folder` in a mount means that mount's store.
+    Without `store`, a `path` in a mount means that mount's store.
     """
-    if not store and folder and (mount := table.holding(resolved(folder))) and mount.source:
+    path = path or folder
+    if not store and path and (mount := table.holding(resolved(path))) and mount.source:
         store = mount.source.store
     return checker.fsck(existing_store(store), repair=repair, progress=progress)

@@ -41,7 +41,6 @@ class Checkpoints(Session):
         state: states.State | None = None,
         run: str | None = None,
         owner: str | None = None,
-        kind: str = "manual",
         only_if_changed: bool | None = None,
     ) -> Checkpoint:
         """Save everything in the workspace. When this returns, it survives power loss.
@@ -56,7 +55,6 @@ class Checkpoints(Session):
         label = Label(
             name=name,
             message=checked_message(message),
-            kind=kind,
             run=checked_id(run, "A run's id"),
             owner=checked_id(owner, "An owner"),
             meta=checked_facts(meta),

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 from types import NoneType
-from typing import Any
+from typing import Any, Self
 
 from cowfs import settings
 from cowfs.api import places
@@ -18,8 +18,13 @@ from cowfs_store.store import Store
 class Config:
     """The settings of a whole store or, as `Workspace.config`, one workspace's overrides."""
 
-    def __init__(self, store: PathLike | None = None, workspace: str | None = None) -> None:
-        self._store, self._workspace = places.store_path(store), workspace
+    def __init__(self, store: PathLike | None = None) -> None:
+        self._store = places.store_path(store)
+        self._workspace: str | None = None
+
+    def _of(self, workspace: str) -> Self:
+        self._workspace = workspace
+        return self
 
     @property
     def file(self) -> Path:

@@ -1,4 +1,4 @@
-"""Checkpoints out to folders, tar files and OCI images, and back in as branches.
+"""Checkpoints out to folders, tar files and OCI images.
 
 The formats are imported on use, or they would delay every command.
 """
@@ -6,35 +6,30 @@ The formats are imported on use, or they would delay every command.
 import errno
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
-from itertools import chain
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
 
 from msgspec import Struct
 
-from cowfs import rows as tables
 from cowfs import settings
 from cowfs.api import places
 from cowfs.api.places import PathLike
 from cowfs.api.session import Ref, Session
-from cowfs.archive.manifest import Base, Manifest, refusal
+from cowfs.archive.manifest import Base, Manifest
 from cowfs.archive.selection import Entry, Selection, refuse_reserved
-from cowfs.errors import Invalid, NoSpace, NotFound, Refused, StorageFailed
-from cowfs.history import branches, refs
+from cowfs.errors import Invalid, NoSpace, StorageFailed
+from cowfs.history import branches
 from cowfs.history.diff import real_deltas
 from cowfs.mount.plain import Meter
-from cowfs.retention import quota_room
-from cowfs.rows import Checkpoint, Label
-from cowfs.settings import archive as archive_settings
+from cowfs.rows import Checkpoint
 from cowfs.settings import paths as path_settings
-from cowfs.text import quoted, storable
-from cowfs.tree.editor import Editor, empty_tree
+from cowfs.text import quoted
 
 if TYPE_CHECKING:
     from cowfs.archive.streams import Compression
 
-__all__ = ["Exported", "Imported"]
+__all__ = ["Exported"]
 
 Format = Literal["dir", "tar", "oci"]
 _COMPRESSIONS: dict[str, "Compression"] = {
@@ -71,18 +66,6 @@ class Exported(Struct, frozen=True, kw_only=True):
     """In a folder, the paths whose owner, xattrs or type could not be given to them."""
 
 
-class Imported(Struct, frozen=True, kw_only=True):
-    """The branch that an import made."""
-
-    branch: str
-    checkpoint: Checkpoint
-    base: str | None
-    base_checked: bool
-    """Whether a layer named its base, and so was proven to fit."""
-    entries: int
-    size: int
-
-
 class Exporting(Session):
     def export(
         self,
@@ -105,7 +88,7 @@ class Exporting(Session):
 
         target = places.refuse_destination(self, destination)
         suffix = Path(destination).suffix.lower()
-        format = _checked(format) or _format_for(suffix)
+        format = checked_format(format) or _format_for(suffix)
         exclude = (exclude,) if isinstance(exclude, str) else tuple(exclude)
         secret = settings.load(self.store, self.id, path_settings.Section).secret
         selection = Selection(exclude, secret, keep_secrets=secrets)
@@ -116,7 +99,7 @@ class Exporting(Session):
         tally, incomplete = _Tally(Meter("Exporting", self.progress)), []
         with (
             self._store.objects.writing(),  # gc waits.
-            _explained(f"export to {quoted(target)}"),
+            explained(f"export to {quoted(target)}"),
             Content(self._store.objects) as content,
             replacing(target, self.store) as temporary,
         ):
@@ -156,63 +139,6 @@ class Exporting(Session):
             incomplete=_listed(incomplete),
         )
 
-    def import_(
-        self,
-        source: PathLike,
-        branch: str,
-        *,
-        base: Ref | None = None,
-        format: Format | None = None,
-    ) -> Imported:
-        """Make a new branch of an export, or refuse it whole. `base` becomes its parent.
-
-        A layer is laid over `base`, which must hold the files that the layer was made from.
-        """
-        from cowfs.archive import sources
-        from cowfs.archive.builder import Builder
-
-        refs.check_name(branch)
-        with self._rows() as rows:
-            branches.require_free(rows, branch)
-        if not os.path.exists(source):
-            raise NotFound(f"There is no {quoted(source)}.", hint="Name an export.")
-        path = places.resolved(source) if os.path.isdir(source) else Path(source)
-        if path.is_dir() and places.is_inside(self.store, path):
-            raise refusal(f"{quoted(path)} holds the store", hint="Name an export.")
-        limits = settings.load(self.store, self.id, archive_settings.Section)
-        below = None if base is None else self.resolve(base)
-        room, meter = quota_room(self._store, self.id), Meter("Importing", self.progress)
-        with (
-            self._store.objects.writing(),
-            _explained(f"import {quoted(source)}"),
-            closing(sources.layers(path, _checked(format), on_base=below is not None)) as layers,
-        ):
-            first = next(layers)
-            if first.base:
-                below = self._fitting(first.base, below)
-            if below and first.is_partial:
-                tree = self._tree(self._kept(below))
-            else:
-                tree = empty_tree(self._store.forest)
-            editor = Editor(tree, self._branch_row().next_inode)
-            builder = Builder(editor, limits, meter, room)
-            for layer in chain([first], layers):
-                builder.apply(layer.members, layer=layer.has_whiteouts)
-            tree = editor.finish()
-            label = Label(kind="import", message=storable(f"import {Path(source).name}"))
-            made = tables.new_checkpoint(label, branch, (below,) if below else (), tree.root)
-            with self._store.publishing(self.id) as rows:
-                tables.add_checkpoint(rows, made)
-                branches.add_branch(rows, branch, made, self.branch, tree=tree)
-        return Imported(
-            branch=branch,
-            checkpoint=made,
-            base=below.id if below else None,
-            base_checked=first.base is not None,
-            entries=builder.entries,
-            size=builder.size,
-        )
-
     def _differs_from(self, checkpoint: Checkpoint) -> bool:
         try:
             now = self._tree(self._seal(everything=True))
@@ -224,25 +150,6 @@ class Exporting(Session):
         """Its row as it is now that gc is held off."""
         with self._rows() as rows:
             return branches.kept(rows, checkpoint.id)
-
-    def _fitting(self, wanted: Base, given: Checkpoint | None) -> Checkpoint:
-        name = quoted(wanted.checkpoint[:16])
-        if given is None:
-            with self._rows() as rows:
-                given = rows.get(tables.CHECKPOINT, wanted.checkpoint)
-        if given is None or given.dropped:
-            raise refusal(
-                f"it is a layer over checkpoint {name}, which this workspace does not have",
-                hint="Import that checkpoint's export first, then name its branch with --base.",
-            )
-        tree = self._tree(self._kept(given))
-        if Selection(wanted.exclude, wanted.secret).fingerprint(tree) != wanted.fingerprint:
-            raise Refused(
-                f"The layer was made over checkpoint {name}, and {given.id} holds other files.",
-                hint="Name its base with --base. If that is an export too, it must have had the "
-                "same --exclude and --no-secrets.",
-            )
-        return given
 
 
 class _Tally:
@@ -267,7 +174,7 @@ class _Tally:
         self._meter.add(count, size)
 
 
-def _checked(format: Format | None) -> Format | None:
+def checked_format(format: Format | None) -> Format | None:
     if format not in (None, *get_args(Format)):
         raise Invalid(f"{format!r} is not a format.", hint="Use dir, tar or oci.")
     return format
@@ -293,7 +200,7 @@ def _listed(paths: Iterable[bytes]) -> list[str]:
 
 
 @contextmanager
-def _explained(doing: str) -> Iterator[None]:
+def explained(doing: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

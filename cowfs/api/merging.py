@@ -26,8 +26,6 @@ from cowfs.settings import paths as path_classes
 from cowfs.text import printable, quoted
 from cowfs.tree.sealed import SealedTree
 
-__all__ = ["Resolution"]
-
 _LISTED_CONFLICTS = 100
 
 
@@ -100,7 +98,7 @@ class Merging(Branching):
 
         In a conflict, "ours" is the present and "theirs" is the state before that checkpoint.
         """
-        names = self._relatives(paths)
+        names = self._relatives(*paths)
         with self._owner(), self._store.objects.writing():
             step, state = self._resolve(ref), self._seal(everything=True)
             after, before = self._tree(step), self._tree(self._parent_of(step))

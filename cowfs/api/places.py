@@ -2,6 +2,7 @@
 
 import errno
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -30,10 +31,17 @@ class Place(NamedTuple):
 class Identity(Protocol):
     """As much of a `Workspace` as the checks here need."""
 
-    id: str
+    @property
+    def id(self) -> str: ...
 
     @property
     def store(self) -> Path: ...
+
+
+def each(*given: PathLike | Sequence[PathLike]) -> list[PathLike]:
+    """A lone path counts as a list of one, and never as its letters."""
+    lists = ([item] if isinstance(item, str | os.PathLike) else item for item in given)
+    return [path for paths in lists for path in paths]
 
 
 def resolved(path: PathLike) -> Path:

@@ -7,7 +7,6 @@ from stat import S_IFLNK, S_IFREG
 
 from msgspec import Struct
 
-from cowfs import settings
 from cowfs.api.places import PathLike
 from cowfs.api.session import Ref, Session
 from cowfs.errors import Damaged, Invalid, NotFound, StorageFailed
@@ -17,7 +16,6 @@ from cowfs.history import refs
 from cowfs.history.changes import Change, Counts, changes
 from cowfs.history.diff import KIND_NAMES, unreadable
 from cowfs.rows import Checkpoint
-from cowfs.settings import paths as path_settings
 from cowfs.text import quoted
 from cowfs.tree.editor import empty_tree
 from cowfs.tree.sealed import SealedTree
@@ -85,7 +83,7 @@ class Reading(Session):
         old: Ref = "@",
         new: Ref | None = None,
         *,
-        paths: Sequence[PathLike] = (),
+        paths: PathLike | Sequence[PathLike] = (),
         patch: bool = False,
         secrets: bool = False,
     ) -> list[Change]:
@@ -96,7 +94,7 @@ class Reading(Session):
         with self._owner():
             before = self._tree(self._resolve(old))
             after = self._tree(self._seal(everything=True) if new is None else self._resolve(new))
-        names = [self._relative(path) for path in paths]
+        names = self._relatives(paths)
         return classes.compare(before, after, self._classes(), names, patch=patch, secrets=secrets)
 
     def cat(self, ref: Ref, path: PathLike) -> bytes:
@@ -119,9 +117,6 @@ class Reading(Session):
             yield from [inode.target] if inode.target else tree.blocks(inode)
         except Damaged as error:
             raise unreadable(name, error) from error
-
-    def _classes(self) -> path_settings.Section:
-        return settings.load(self.store, self.id, path_settings.Section)
 
     def _blob(self, address: str, what: str) -> bytes:
         try:

@@ -1,7 +1,6 @@
 """Going back: rollback and restore."""
 
 import logging
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -13,7 +12,8 @@ from cowfs import rows as tables
 from cowfs.api.places import PathLike
 from cowfs.api.session import Ref, Session
 from cowfs.effects import Effect, guard
-from cowfs.errors import Damaged, Invalid, NotFound
+from cowfs.errors import Error, Invalid, NotFound
+from cowfs.evidence.classes import classified
 from cowfs.history.changes import Change, changes
 from cowfs.history.restore import restore
 from cowfs.history.soundness import require_readable
@@ -46,21 +46,24 @@ class Outcome(Struct, frozen=True, kw_only=True, dict=True):
 
     @cached_property
     def changes(self) -> list[Change]:
-        """Worked out when first asked for."""
+        """As `diff` gives them. They are worked out when first asked for."""
+        session, old, new = self.__dict__["source"]
+        found: list[Change] = []
         try:
-            return changes(*self.__dict__["trees"])
-        except Damaged as error:  # The rollback has happened by now, and must not seem to fail.
-            logging.getLogger("cowfs").warning("The changes cannot be listed. %s", error)
-            return []
+            found = changes(old, new)
+            return classified(found, session._classes())
+        except Error as error:  # The rollback has happened by now, and must not seem to fail.
+            logging.getLogger("cowfs").warning("The changes cannot be described. %s", error)
+            return found
 
     @cached_property
     def state(self) -> bytes | None:
         """The workflow-state file that the new head was taken with, if any."""
-        objects = self.__dict__["trees"][1].forest.objects
+        objects = self.__dict__["source"][0]._store.objects
         return objects.get(bytes.fromhex(self.head.state)) if self.head.state else None
 
-    def _between(self, old: SealedTree, new: SealedTree) -> Self:
-        self.__dict__["trees"] = old, new
+    def _between(self, session: Session, old: SealedTree, new: SealedTree) -> Self:
+        self.__dict__["source"] = session, old, new
         return self
 
 
@@ -87,7 +90,7 @@ class Restoring(Session):
         self, ref: Ref, *paths: PathLike | Sequence[PathLike], dry_run: bool = False
     ) -> Outcome:
         """Make only these paths as they were, with their mtime set to now."""
-        names = self._relatives(paths)
+        names = self._relatives(*paths)
         if not names:
             raise Invalid("No path to restore.", hint="Name one, or use `cowfs rollback`.")
         with self._owner(), self._store.objects.writing():
@@ -107,10 +110,6 @@ class Restoring(Session):
             advance = Advance(tree.root, now.root, label, overwrite=True)
             return self._advance(advance, guard.Edit("restore"), dry_run)
 
-    def _relatives(self, paths: Sequence[PathLike | Sequence[PathLike]]) -> list[bytes]:
-        lists = ([item] if isinstance(item, str | os.PathLike) else item for item in paths)
-        return [self._relative(path) for given in lists for path in given]
-
     def _advance(
         self, advance: Advance, edit: guard.Edit, dry_run: bool, conflicts: tuple[str, ...] = ()
     ) -> Outcome:
@@ -120,7 +119,7 @@ class Restoring(Session):
             outcome = self._rehearse(edit, SealedTree(self._store.forest, advance.root), None)
         else:
             outcome = self._switch(Switch(advance, edit))
-        return structs.replace(outcome, conflicts=conflicts)._between(*outcome.__dict__["trees"])
+        return structs.replace(outcome, conflicts=conflicts)._between(*outcome.__dict__["source"])
 
     def _switch(self, request: Switch) -> Outcome:
         with self._owner() as owner:
@@ -133,7 +132,7 @@ class Restoring(Session):
             stale=stale,
             closed=done.closed,
         )
-        return outcome._between(self._tree(done.saved), self._tree(done.head))
+        return outcome._between(self, self._tree(done.saved), self._tree(done.head))
 
     def _rehearse(self, edit: guard.Edit, tree: SealedTree, target: Checkpoint | None) -> Outcome:
         now = self._tree(self._seal(everything=True))
@@ -141,4 +140,5 @@ class Restoring(Session):
             head = tables.get_checkpoint(rows, tables.get_branch(rows, self.branch).head)
             verdict = guard.admit(rows, self.branch, edit, head, target or head)
             raise DryRun
-        return Outcome(saved=None, head=target or head, effects=verdict.effects)._between(now, tree)
+        outcome = Outcome(saved=None, head=target or head, effects=verdict.effects)
+        return outcome._between(self, now, tree)

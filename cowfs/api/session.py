@@ -1,11 +1,13 @@
 """What every part of `Workspace` stands on: its identity, its owner, and its refs."""
 
 import os
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Self
 
 from cowfs import rows as tables
+from cowfs import settings
 from cowfs.api import places
 from cowfs.api.places import PathLike, Place
 from cowfs.errors import DeadMount, Invalid, NotFound, Refused
@@ -15,6 +17,7 @@ from cowfs.mount.owner import Access, Owner, Remote
 from cowfs.mount.plain import Progress
 from cowfs.mount.service import Inspect, Seal, State
 from cowfs.rows import MAIN, BranchRow, Checkpoint
+from cowfs.settings import paths as path_settings
 from cowfs.text import quoted, storable
 from cowfs.tree.sealed import SealedTree
 from cowfs_store.catalogue import Rows
@@ -27,8 +30,6 @@ class Session:
         """Use `Workspace.open` or `Workspace.mount`."""
         self._place = place
         self._store, self._folder = place.store, place.workspace.folder
-        self.id = place.workspace.id
-        self.branch = place.branch
         self.progress = progress
         """Called during long work with what is being done, and the items and bytes so far."""
         self._access = Access(self._store, self.id, self._branch_row())
@@ -58,6 +59,16 @@ class Session:
         if branch == MAIN and (mount := table.holding(self._folder)) and mount.source:
             other._covered = mount.source.branch != other._access.id
         return other
+
+    @property
+    def id(self) -> str:
+        """The workspace's id, which its branches share."""
+        return self._place.workspace.id
+
+    @property
+    def branch(self) -> str:
+        """The name of the branch that this object acts on."""
+        return self._place.branch
 
     @property
     def path(self) -> Path:
@@ -158,6 +169,12 @@ class Session:
     def _tree(self, of: Checkpoint | State) -> SealedTree:
         root = bytes.fromhex(of.root) if isinstance(of, Checkpoint) else of.root
         return SealedTree(self._store.forest, root)
+
+    def _classes(self) -> path_settings.Section:
+        return settings.load(self.store, self.id, path_settings.Section)
+
+    def _relatives(self, *paths: PathLike | Sequence[PathLike]) -> list[bytes]:
+        return [self._relative(path) for path in places.each(*paths)]
 
     def _relative(self, path: PathLike) -> bytes:
         """A path in the workspace, given from its top or absolutely, as the tree spells it."""

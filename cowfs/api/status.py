@@ -46,7 +46,6 @@ class Status(Struct, frozen=True, kw_only=True):
     branch: str
     mounted: bool
     pid: int | None
-    sealer_pid: int | None
     head: Checkpoint
     changes: list[Change]
     """Since the head."""
@@ -98,7 +97,6 @@ class Standing(Replicating, Journaling, Reading):
             branch=self.branch,
             mounted=state.pid is not None,
             pid=state.pid,
-            sealer_pid=state.sealer_pid,
             head=head,
             changes=found,
             verified=verified,

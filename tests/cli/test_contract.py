@@ -35,7 +35,7 @@ def test_json_output_keeps_its_keys(project, tmp_path):
 
 
 def test_every_public_name_and_method_has_a_docstring():
-    public = {name: getattr(cowfs, name) for name in cowfs.__all__ if name != "Resolution"}
+    public = {name: getattr(cowfs, name) for name in cowfs.__all__}
     for part in "Workspace", "Effects", "Leases", "Plans", "Replicas", "Config":
         members = inspect.getmembers(public[part])
         public |= {f"{part}.{name}": member for name, member in members if name[0] != "_"}
