@@ -3,6 +3,7 @@
 Its cost follows the number of effects that the change crosses, not the journal's length.
 """
 
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 
 from msgspec import Struct, structs
@@ -56,8 +57,10 @@ def _admit(rows: Rows, branch: str, edit: Edit, before: Checkpoint, after: Check
         moment = after.time  # The checkpoint that the edit makes has seen the edit.
     try:
         crossing = _crossing(rows, branch, edit, here.entry, after)
-        gained = _gained(crossing)
-        left = _in_force(rows, [key for key in _acts(crossing.lost) if key not in gained])
+        gained = _gained(rows, crossing)
+        unseen = [journal.get(rows, key) for key in _acts(crossing.lost) if key not in gained]
+        left = _in_force(rows, unseen)
+        regained = [*gained, *_redone(rows, crossing, after)] if edit.action == "rollback" else []
         # A fork's parent keeps its proposals.
         proposals = [] if edit.action == "fork" else _proposals(rows, branch, edit, crossing)
     except Damaged as error:
@@ -65,17 +68,17 @@ def _admit(rows: Rows, branch: str, edit: Edit, before: Checkpoint, after: Check
             raise
         reason = f"A forced {edit.action} may have left effects behind unseen. {error.message}"
         journal.hold_new_effects(rows, reason)
-        crossing, gained, left, proposals = _Crossing(), {}, [], []
+        crossing, gained, unseen, left, regained, proposals = _Crossing(), {}, [], [], [], []
     carried = edit.action in ("rollback", "revert")
     dropped = [body for body in proposals if not (carried and body.effect.carried)]
     if not edit.force:
-        arriving = _in_force(rows, list(gained)) if edit.action in ("merge", "pick") else []
-        _require_safe(edit, [effect for _, effect in left + arriving], dropped)
+        arriving = _in_force(rows, gained.values()) if edit.action in ("merge", "pick") else []
+        _require_safe(edit, left + arriving, dropped)
     planned = planning.admit(rows, branch, edit, after, moment)
 
     facts = {"before": before.id, "after": after.id, "mode": "exact" if planned else "journal"}
     facts |= {"subject": edit.subject} if edit.subject else {}
-    keys = tuple(effect.key for _, effect in left)
+    keys = tuple(effect.key for effect in left)
     entry = journal.draft(rows, edit.action, branch, facts=facts, keys=keys, forced=edit.force)
     journal.append(rows, Body(entry=entry, follows=crossing.follows), new_epoch=True)
     leaver = edit.subject or branch if edit.action == "fork" else branch
@@ -87,17 +90,19 @@ def _admit(rows: Rows, branch: str, edit: Edit, before: Checkpoint, after: Check
     elif crossing.follows:
         trail.move(rows, branch, entry.number, moment)
 
-    for body, _ in left:
+    for body in unseen:  # Failed ones too, since their answer may yet come.
         _mark(rows, body, leaver, behind=True)
+    for key in regained:
+        _mark(rows, journal.get(rows, key), branch, behind=False)
     if edit.action == "rollback":
-        _regain(rows, branch, crossing)
+        _propose_again(rows, crossing)
     for body in proposals:
         if carried and body.effect.carried:
             steps.write(rows, "carried", body, {}, on=branch, opens=True)
         else:
             waived = body.effect.waived or body.effect.owed
             steps.write(rows, "dropped", body, {"state": "dropped", "waived": waived})
-    return Verdict(tuple(structs.replace(effect, rolled_back=True) for _, effect in left))
+    return Verdict(tuple(structs.replace(effect, rolled_back=True) for effect in left))
 
 
 def acted_since(rows: Rows, branch: str, checkpoint: Checkpoint) -> bool:
@@ -129,27 +134,36 @@ def _crossing(rows: Rows, branch: str, edit: Edit, here: int, after: Checkpoint)
     return crossing
 
 
-def _acts(entries: list[Body]) -> dict[str, None]:
-    """The keys that these entries put in force, in order."""
-    acts = (body for body in entries if body.entry.kind in ("prepared", "replayed"))
-    return dict.fromkeys(body.effect.key for body in acts)
+def _acts(entries: list[Body]) -> dict[str, Body]:
+    """The keys that these entries put in force, in order, each with the last entry that did."""
+    return {b.effect.key: b for b in entries if b.entry.kind in ("prepared", "replayed")}
 
 
 def _reverted(entries: list[Body]) -> list[str]:
     return [key for body in entries if body.entry.kind == "revert" for key in body.entry.keys]
 
 
-def _gained(crossing: _Crossing) -> dict[str, None]:
-    """The keys that the files know of again. A key in doubt is left out, so it stays held."""
-    lost, reverted = _acts(crossing.lost), set(_reverted(crossing.gained))
-    # To undo a revert is to redo its keys, unless their acts are undone with it.
-    redone = [key for key in _reverted(crossing.lost) if key not in lost]
-    return dict.fromkeys(key for key in (*redone, *_acts(crossing.gained)) if key not in reverted)
+def _gained(rows: Rows, crossing: _Crossing) -> dict[str, Body]:
+    """The effects whose latest attempt the files come to know of. One in doubt stays held."""
+    reverted = set(_reverted(crossing.gained))
+    return {
+        key: latest
+        for key, act in _acts(crossing.gained).items()
+        if key not in reverted and (latest := journal.get(rows, key)).authorized == act.authorized
+    }
 
 
-def _in_force(rows: Rows, keys: list[str]) -> list[tuple[Body, Effect]]:
-    bodies = (journal.get(rows, key) for key in keys)
-    return [(body, journal.shown(rows, body)) for body in bodies if body.effect.in_force]
+def _redone(rows: Rows, crossing: _Crossing, target: Checkpoint) -> Iterator[str]:
+    """The keys of undone reverts, if the target has their acts and no other revert of them."""
+    for key in dict.fromkeys(_reverted(crossing.lost)):
+        act = journal.get(rows, key).authorized
+        since, missing = trail.apart(rows, [trail.at(rows, target)], [act])
+        if not missing and key not in _reverted(since):
+            yield key
+
+
+def _in_force(rows: Rows, bodies: Iterable[Body]) -> list[Effect]:
+    return [journal.shown(rows, body) for body in bodies if body.effect.in_force]
 
 
 def _proposals(rows: Rows, branch: str, edit: Edit, crossing: _Crossing) -> list[Body]:
@@ -201,7 +215,7 @@ def _listed(effects: list[Effect]) -> str:
 
 
 def _mark(rows: Rows, body: Body, branch: str, *, behind: bool) -> None:
-    place = f"{body.twin}/{body.effect.key}"
+    place = body.place_behind
     others = tuple(name for name in rows.get(journal.BEHIND, place) or () if name != branch)
     if branches := others + (branch,) * behind:
         rows.put(journal.BEHIND, place, branches)
@@ -209,10 +223,8 @@ def _mark(rows: Rows, body: Body, branch: str, *, behind: bool) -> None:
         rows.delete(journal.BEHIND, place)
 
 
-def _regain(rows: Rows, branch: str, crossing: _Crossing) -> None:
-    """A rollback forward brings back what an earlier one left behind."""
-    for key in _gained(crossing):
-        _mark(rows, journal.get(rows, key), branch, behind=False)
+def _propose_again(rows: Rows, crossing: _Crossing) -> None:
+    """A rollback forward brings back the proposals that an earlier one dropped."""
     for past in crossing.gained:
         if past.entry.kind == "proposed":
             body = journal.get(rows, past.effect.key)

@@ -17,7 +17,7 @@ from cowfs import blobs
 from cowfs.effects import payloads
 from cowfs.effects.holders import Holder
 from cowfs.effects.payloads import Sealed
-from cowfs.effects.records import Effect, Entry
+from cowfs.effects.records import NOT_MADE, Effect, Entry
 from cowfs.errors import Damaged, NotFound
 from cowfs_store.catalogue import Rows, Table
 from cowfs_store.chunks import Digest
@@ -46,6 +46,11 @@ class Body(Struct, frozen=True, kw_only=True, omit_defaults=True):
         assert self.entry.effect
         return self.entry.effect
 
+    @property
+    def place_behind(self) -> str:
+        """The effect's key in `BEHIND`."""
+        return f"{self.twin}/{self.effect.key}"
+
     def has(self, payload: str) -> bool:
         return payload in self.sealed or payload in self.earlier
 
@@ -69,7 +74,7 @@ LATEST = Table("effect", int)
 OPEN = Table("journal-open", int)
 """Like LATEST, for the effects that are proposed, owed or in flight."""
 BEHIND = Table("effect-behind", tuple[str, ...])
-"""From `twin/key` to the branches that left the effect behind."""
+"""From `twin/key` to the branches that left the effect's latest attempt behind."""
 HOLD = Table("effect-hold", str)
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -134,7 +139,7 @@ def shown(rows: Rows, body: Body) -> Effect:
     effect = body.effect
     if effect.in_flight and not (body.holder and body.holder.present()):
         effect = structs.replace(effect, state="unknown")
-    if rows.get(BEHIND, f"{body.twin}/{effect.key}"):
+    if effect.state not in NOT_MADE and rows.get(BEHIND, body.place_behind):
         effect = structs.replace(effect, rolled_back=True)
     return effect
 

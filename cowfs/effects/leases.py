@@ -14,6 +14,7 @@ from cowfs_store.store import Store
 
 Span = str | float | timedelta
 DEFAULT_TTL = "10m"
+_LONGEST = timedelta(days=36_500)
 
 
 class Lease(Struct, frozen=True, kw_only=True):
@@ -95,10 +96,10 @@ def seconds(span: Span) -> float:
 
 
 def deadline(ttl: Span) -> datetime:
-    span = timedelta(seconds=seconds(ttl))
+    span = ttl if isinstance(ttl, timedelta) else timedelta(seconds=seconds(ttl))
     if span <= timedelta():
         raise Invalid("The time limit must be more than zero.", hint="Write it like 90s or 10m.")
-    return datetime.now(UTC) + span
+    return datetime.now(UTC) + min(span, _LONGEST)
 
 
 def require_access(rows: Rows, target: str, branch: str, token: int | None) -> None:

@@ -13,7 +13,7 @@ import msgspec
 from cowfs.effects import exact, trail
 from cowfs.effects.edit import Edit
 from cowfs.errors import Error, Invalid, Refused
-from cowfs.rows import Checkpoint
+from cowfs.rows import Checkpoint, get_checkpoint
 from cowfs_store import disk
 from cowfs_store.catalogue import Rows, Table
 
@@ -78,28 +78,47 @@ def certifying(store: Path) -> Iterator[None]:
 
 def admit(rows: Rows, branch: str, edit: Edit, target: Checkpoint, moment: datetime) -> bool:
     """Refuse the edit or install it. False if no plan covers it."""
-    record = load(rows)
+    question = _question(rows, branch, edit, target.id)
+    if question:
+        save(rows, require(exact.edit(*question)), moment)
+    elif edit.rule:
+        raise Invalid(
+            f"No plan covers this {edit.action}, so there is no rule {edit.rule!r}.",
+            hint="Leave out --rule, or see `cowfs plan show`.",
+        )
+    return question is not None
+
+
+def require_decidable(rows: Rows, branch: str, edit: Edit, target: str = "") -> None:
+    """Call before the branch is paused: the search that reaches its limit is the longest one.
+
+    It only reads. `target` is the id of a rollback's checkpoint.
+    """
+    question = _question(rows, branch, edit, target)
+    if question and (verdict := exact.edit(*question)).kind == "too-large":
+        verdict.require()
+
+
+def _question(
+    rows: Rows, branch: str, edit: Edit, target: str
+) -> tuple[exact.Record, exact.Request] | None:
+    record = None if edit.action in ("restore", "revert") else load(rows)
     reads = [branch, edit.subject or ""] if edit.action in ("merge", "pick") else [branch]
     reads = [edit.subject or branch] if edit.action == "delete" else reads
-    if not record or edit.action == "revert" or not all(exact.covers(record, b) for b in reads):
-        if edit.rule:
-            raise Invalid(
-                f"No plan covers this {edit.action}, so there is no rule {edit.rule!r}.",
-                hint="Leave out --rule, or see `cowfs plan show`.",
-            )
-        return False
-    if (edit.action == "rollback" or edit.from_past) and target.id not in record.checkpoints:
-        earlier = rows.items(_VERSION, start=trail.newest_first(target.time))
+    if not record or not all(exact.covers(record, b) for b in reads):
+        return None
+    if (edit.action == "rollback" or edit.from_past) and target not in record.checkpoints:
+        point = get_checkpoint(rows, target)
+        earlier = rows.items(_VERSION, start=trail.newest_first(point.time))
         version = next((version for _, version in earlier), 0)
-        record = exact.checkpoint(record, target.id, target.branch, version)
-    request = _request(branch, edit, target.id)
-    consents = edit.force or (edit.action == "rollback" and _is_retry(record, branch, target.id))
+        record = exact.checkpoint(record, target, point.branch, version)
+    request = _request(branch, edit, target)
+    consents = edit.force or (edit.action == "rollback" and _is_retry(record, branch, target))
     if consents and isinstance(
         request, exact.RestoreReplace | exact.MergeSelect | exact.DeleteBranch
     ):
         request = exact.waived(record, request, record.owner)
-    save(rows, require(exact.edit(record, request)), moment)
-    return True
+    return record, request
 
 
 def _is_retry(record: exact.Record, branch: str, checkpoint: str) -> bool:

@@ -9,6 +9,7 @@ State = Literal[
     "proposed", "prepared", "executed", "confirmed", "failed", "compensated", "unknown", "dropped"
 ]
 IN_FLIGHT: tuple[State, ...] = ("prepared", "executed", "unknown")
+NOT_MADE: tuple[State, ...] = ("proposed", "failed", "dropped")
 
 
 class Effect(Struct, frozen=True, kw_only=True):

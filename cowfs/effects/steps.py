@@ -13,7 +13,7 @@ from cowfs.effects import exact, journal, leases, names, payloads, planning, tra
 from cowfs.effects.holders import Holder
 from cowfs.effects.journal import Body
 from cowfs.effects.payloads import NOTHING, Sealed
-from cowfs.effects.records import IN_FLIGHT, Effect, State
+from cowfs.effects.records import IN_FLIGHT, NOT_MADE, Effect, State
 from cowfs.errors import Refused
 from cowfs_store.catalogue import Rows
 from cowfs_store.objects import Objects
@@ -21,7 +21,6 @@ from cowfs_store.objects import Objects
 _MAY_FOLLOW: dict[State, tuple[State, ...]] = {
     "executed": IN_FLIGHT,
     "unknown": IN_FLIGHT,
-    # A late answer outranks a verdict of failure: forgetting it would allow a repeat.
     "confirmed": (*IN_FLIGHT, "failed"),
     "failed": (*IN_FLIGHT, "proposed"),
     "compensated": ("confirmed",),
@@ -121,6 +120,8 @@ def prepare(
     kept = intent.extras | ({"request": intent.request} if intent.request != NOTHING else {})
     sealed = _seal(objects, rows, kept)
     opens = old is None or old.effect.state == "dropped"
+    if old:  # No edit has crossed this attempt.
+        rows.delete(journal.BEHIND, old.place_behind)
     return write(rows, "prepared", old, fields, branch, opens, intent.twin, holder, sealed), True
 
 
@@ -140,9 +141,11 @@ def settle(
         return old
     if effect.state == state and not note:
         return old
-    if effect.state not in (*_MAY_FOLLOW[state], state):
+    # A late answer outranks a verdict of failure: forgetting it would allow a repeat.
+    late = state == "confirmed" and effect.state in NOT_MADE and effect.attempts
+    if not late and effect.state not in (*_MAY_FOLLOW[state], state):
         hint = "A recorded outcome is final."
-        if effect.state in ("proposed", "dropped", "failed"):
+        if effect.state in NOT_MADE:
             hint = f"Run {names.command('prepare', key)} before acting."
         elif effect.in_flight:
             hint = names.how_to_settle(key)

@@ -12,7 +12,7 @@ from cowfs.effects import holders, journal, leases, names, payloads, steps
 from cowfs.effects.holders import Holder
 from cowfs.effects.journal import Body
 from cowfs.effects.leases import Span
-from cowfs.effects.records import Effect, Entry, State
+from cowfs.effects.records import NOT_MADE, Effect, Entry, State
 from cowfs.effects.steps import Intent, Unsettled
 from cowfs.errors import Error, Invalid, NotFound, Refused
 from cowfs_store.catalogue import Rows
@@ -249,7 +249,7 @@ def _holder(pid: int | None, ttl: Span | None) -> Holder:
 
 def _pending(rows: Rows, key: str) -> Body:
     body = journal.get(rows, names.key(key))
-    if body.effect.state not in ("proposed", "failed", "dropped"):
+    if body.effect.state not in NOT_MADE:
         raise Refused(
             f"Effect {key!r} is {body.effect.state}, so it is not waiting to be made.",
             hint=names.how_to_settle(key) if body.effect.in_flight else "Nothing needs doing.",

@@ -213,3 +213,46 @@ def test_any_rollback_lists_exactly_the_effects_that_its_target_has_not_seen(ws,
             seen_at[outcome.saved.id], seen[branch.branch] = seen[branch.branch], seen_at[target]
     with ws._rows() as rows:
         assert journal.verify(rows) == []
+
+
+@pytest.mark.parametrize("required", [False, True])
+def test_an_effect_that_is_confirmed_after_it_failed_and_was_rolled_past_is_held(
+    plain_ws, required
+):
+    effects, start = plain_ws.effects, step(plain_ws, "start")
+    effects.prepare("k", label="pay", required=required)
+    effects.fail("k")
+    assert left(plain_ws.rollback(start, force=required)) == []
+    assert (effects.show("k").rolled_back, effects.repeats(label="pay")) == (False, None)
+    assert effects.confirm("k").rolled_back
+    with pytest.raises(cowfs.Repeat):
+        effects.once("fresh", never, label="pay")
+
+
+@pytest.mark.parametrize("in_flight", [False, True])
+def test_only_the_attempt_that_succeeded_counts_as_seen(plain_ws, in_flight):
+    effects, start = plain_ws.effects, step(plain_ws, "start")
+    effects.prepare("k", label="pay")
+    if not in_flight:
+        effects.fail("k")
+    first_attempt = plain_ws.rollback(start, force=in_flight).saved
+    effects.fail("k")
+    act(plain_ws, "k", label="pay")
+    assert (effects.show("k").rolled_back, effects.repeats(label="pay")) == (False, None)
+    assert left(plain_ws.rollback(first_attempt)) == ["k"]
+    assert effects.repeats(label="pay").key == "k"
+    plain_ws.rollback("@saved")
+    assert effects.repeats(label="pay") is None
+
+
+def test_an_effect_stays_held_until_every_revert_of_its_step_is_undone(plain_ws):
+    ws = plain_ws
+    act(ws, "k", label="pay")
+    (ws.path / "invoice").touch()
+    paid = step(ws, "receipt")
+    once = ws.revert(paid, "receipt").head
+    ws.revert(paid, "invoice")
+    ws.rollback(once)
+    assert ws.effects.repeats(label="pay").key == "k"
+    ws.rollback(paid)
+    assert ws.effects.repeats(label="pay") is None

@@ -3,6 +3,7 @@
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 
@@ -189,3 +190,7 @@ def test_an_effect_whose_entry_cannot_be_replicated_never_starts(plain_ws, effec
     with pytest.raises(cowfs.Refused, match="replica"):
         effects.once("k", never)
     assert effects.show("k").state == "failed"
+
+
+def test_a_lease_may_be_as_good_as_endless(plain_ws):
+    assert plain_ws.leases.acquire("db", ttl=timedelta.max).expires.year > 2100
