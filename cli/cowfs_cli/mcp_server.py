@@ -40,7 +40,7 @@ class Tools:
     def checkpoint(self, name: str | None = None, message: str = "") -> Answer:
         """Save everything in the workspace. A name must be new, and can be used as a ref."""
         with self._workspace() as workspace:
-            return _checkpoint(workspace.checkpoint(name or None, message))
+            return _checkpoint(workspace.checkpoint(name or None, message=message))
 
     def log(
         self,

@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import click
@@ -15,7 +14,6 @@ from cowfs_cli.output import SHORT_ID, Piece, complain, counted, plain_data, say
 
 _MARKS = {"added": ("A", "green"), "modified": ("M", "yellow"), "removed": ("D", "red")}
 _LINE_STYLES = {"+": "green", "-": "red", "@": "cyan", " ": "", "\\": "dim"}
-_WORTH_FOLDING = 5000
 
 secrets_option = click.option(
     "--secrets", is_flag=True, help="Also show the content of secret paths, such as .env."
@@ -100,7 +98,7 @@ def report(context: Context, outcome: "cowfs.Outcome", *done: Piece) -> None:
             list_effects_left(outcome)
             return
         say(*done, " (", *tally(cowfs.Counts.of(outcome.changes)), ")")
-        list_changes(_classified(context, outcome.changes), 10)
+        list_changes(outcome.changes, 10)
         if outcome.saved.id != head.id:
             say(
                 "The replaced state is ",
@@ -130,10 +128,3 @@ def warn_of_leftovers(outcome: "cowfs.Outcome") -> None:
         if process.pid != os.getpid():
             text = f"Process {process.pid} ({process.command}) holds a replaced file; restart it."
             complain("warning", text, "yellow")
-
-
-def _classified(context: Context, changes: list["cowfs.Change"]) -> list["cowfs.Change"]:
-    if 1 < len(changes) <= _WORTH_FOLDING:
-        with suppress(cowfs.Error):  # The rollback may have taken the current folder away.
-            return context.open().classify(changes)
-    return changes

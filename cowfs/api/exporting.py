@@ -49,12 +49,12 @@ class Exported(Struct, frozen=True, kw_only=True):
 
     path: Path
     format: Format
-    checkpoint: str
+    checkpoint: Checkpoint
     base: str | None
     behind: bool
     """It was asked for as `@` or by this branch's name, and the files have changed since."""
     entries: int
-    size: int
+    bytes: int
     """Of the files, before compression."""
     secrets: list[str]
     """The secret-looking paths that the export holds. A folder stands for its content."""
@@ -128,11 +128,11 @@ class Exporting(Session):
         return Exported(
             path=target,
             format=format,
-            checkpoint=checkpoint.id,
+            checkpoint=checkpoint,
             base=below.id if below else None,
             behind=behind,
             entries=tally.entries,
-            size=tally.size,
+            bytes=tally.size,
             secrets=_listed(selection.secrets if secrets else ()),
             withheld=_listed(() if secrets else selection.secrets),
             sockets=_listed(selection.sockets),

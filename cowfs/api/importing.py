@@ -36,7 +36,7 @@ class Imported(Struct, frozen=True, kw_only=True):
     base_checked: bool
     """Whether a layer named its base, and so was proven to fit."""
     entries: int
-    size: int
+    bytes: int
 
 
 class Importing(Exporting):
@@ -96,7 +96,7 @@ class Importing(Exporting):
             base=below.id if below else None,
             base_checked=first.base is not None,
             entries=builder.entries,
-            size=builder.size,
+            bytes=builder.size,
         )
 
     def _fitting(self, wanted: Base, given: Checkpoint | None) -> Checkpoint:

@@ -37,6 +37,6 @@ def checkpoint(
     """
     file = None if state is None else context.path("/dev/stdin" if state == "-" else state)
     taken = context.open().checkpoint(
-        name, message, meta=meta, external=external, state=file, run=run, owner=owner
+        name, message=message, meta=meta, external=external, state=file, run=run, owner=owner
     )
     context.result(taken, lambda: say(taken.id))

@@ -46,14 +46,14 @@ def export(
 
     def show() -> None:
         over = f" as a layer over {done.base[:SHORT_ID]}" if done.base else ""
-        amount = f"{counted(done.entries, 'path')}, {output.size(done.size)}"
-        name = done.checkpoint[:SHORT_ID], "yellow"
+        amount = f"{counted(done.entries, 'path')}, {output.size(done.bytes)}"
+        name = done.checkpoint.id[:SHORT_ID], "yellow"
         say("Exported ", name, over, f" to {done.path} ({amount})")
         if done.withheld:
             say(f"Left out {counted(len(done.withheld), 'secret-looking path')}:")
             _list(done.withheld, err=False)
 
-    context.result(done, show)
+    context.result(output.plain_data(done) | {"checkpoint": done.checkpoint.id}, show)
     if done.behind:
         text = f"Changes made since {ref} are not in it; run `cowfs checkpoint` to include them."
         complain("warning", text, "yellow")

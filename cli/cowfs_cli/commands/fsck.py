@@ -14,9 +14,7 @@ _LISTED = 8
 def fsck(context: Context, repair: bool) -> None:
     """Read and check everything in the store. The exit code is 1 if anything is damaged."""
     # No workspace is opened, since reading a damaged catalogue can crash the process.
-    done = cowfs.fsck(
-        context.store, folder=context.folder, repair=repair, progress=output.progress()
-    )
+    done = cowfs.fsck(context.store, path=context.folder, repair=repair, progress=output.progress())
     context.result(done, lambda: _show(done, repair))
     if not done.ok:
         sys.exit(1)

@@ -35,10 +35,10 @@ def import_(
     done = context.open().import_(context.path(source), branch, base=base, format=format)
 
     def show() -> None:
-        amount = f"{counted(done.entries, 'path')}, {output.size(done.size)}"
+        amount = f"{counted(done.entries, 'path')}, {output.size(done.bytes)}"
         say("Imported ", views.short(done.checkpoint), " as ", (branch, "green"), f" ({amount})")
         if done.base:
             proof = "it fits the layer" if done.base_checked else "the source names none to check"
             say("Its base is ", (done.base[:SHORT_ID], "yellow"), f"; {proof}.")
 
-    context.result(output.plain_data(done) | {"id": done.checkpoint.id}, show)
+    context.result(output.plain_data(done) | {"checkpoint": done.checkpoint.id}, show)

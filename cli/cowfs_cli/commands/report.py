@@ -51,9 +51,11 @@ def report(
     form = form or (_BY_SUFFIX.get(path.suffix.lower()) if path else None) or "md"
     identity = kept or workspace.report(run, secrets=secrets).id
     if path:
-        _save(path, workspace.read_report(identity, form, secrets=secrets))
+        _save(path, workspace.read_report(identity, format=form, secrets=secrets))
     if context.json or not path:
-        text = workspace.read_report(identity, "json" if context.json else form, secrets=secrets)
+        text = workspace.read_report(
+            identity, format="json" if context.json else form, secrets=secrets
+        )
         output.end_progress()
         sys.stdout.buffer.write(text.encode())
     else:
