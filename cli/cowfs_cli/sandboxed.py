@@ -9,7 +9,7 @@ from typing import cast
 import click
 
 import cowfs
-from cowfs.hooks import HARNESSES
+from cowfs.hooks.events import HARNESSES
 from cowfs.sandbox.client import Client, refusal
 from cowfs_cli import output
 from cowfs_cli.context import Context

@@ -3,7 +3,7 @@
 Like `cowfs.quick`, this module and `events` import nothing that is slow to load.
 """
 
-from cowfs.hooks.events import HARNESSES, MAX_EVENT, Call, Harness, Malformed, Reply, parse
+from cowfs.hooks.events import HARNESSES, Call, Malformed, Reply, parse
 from cowfs.quick import Unusual, find
 
 TYPE_CHECKING = False
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from cowfs.effects import Effect
     from cowfs.workspace import Workspace
 
-__all__ = ["HARNESSES", "MAX_EVENT", "Harness", "Reply", "allow", "handle"]
+__all__ = ["Reply", "allow", "handle"]
 
 
 def handle(harness: str, event: bytes, workspace: "Workspace | None" = None) -> Reply:

@@ -2,12 +2,13 @@
 
 import json
 from contextlib import suppress
+from functools import partial
 from hashlib import sha256
 from shlex import quote
 
 from cowfs.effects.commands import Effects
 from cowfs.effects.records import Effect
-from cowfs.effects.steps import Unsettled
+from cowfs.effects.steps import Repeat, Unsettled
 from cowfs.errors import Error, Refused
 from cowfs.hooks.events import Call, Reply
 from cowfs.hooks.rules import Action
@@ -94,17 +95,21 @@ def consent(effects: Effects, key: str) -> Effect:
 
 def _prepare(effects: Effects, call: Call, key: str, action: Action) -> bool:
     """False if the event has come before, as when two hooks are installed."""
+    prepare = partial(
+        effects.prepare,
+        key,
+        request=call.description,
+        label=action.label,
+        target=action.target,
+        reversible=action.reversible,
+        ttl=_PATIENCE,
+        run=call.run,
+    )
     with suppress(Unsettled):
-        effect = effects.prepare(
-            key,
-            request=call.description,
-            label=action.label,
-            target=action.target,
-            reversible=action.reversible,
-            distinct=True,  # `_repeated` decides, since it also knows of approved repeats.
-            ttl=_PATIENCE,
-            run=call.run,
-        )
+        try:
+            effect = prepare()
+        except Repeat:  # `_repeated` decides, since it also knows of approved repeats.
+            effect = prepare(distinct=True)
         return effect.state == "prepared"
     return False
 

@@ -7,6 +7,7 @@ import pytest
 
 import cowfs
 from cowfs import hooks
+from cowfs.hooks.events import MAX_EVENT
 from support import BIN, cli, kill, texts, write
 
 
@@ -162,7 +163,7 @@ def test_a_harness_beneath_the_mount_is_blocked(project, agent_in):
         (b'{"hook_event_name": "PreToolUse"}', "tool_name"),
         (b'{"hook_event_name": "PreToolUse", "tool_name": "Bash"}', "tool_input.command"),
         (b'{"hook_event_name": "PreToolUse", "tool_name": "Edit", "cwd": 7}', "cwd"),
-        (b" " * (hooks.MAX_EVENT + 1), "16 MiB"),
+        (b" " * (MAX_EVENT + 1), "16 MiB"),
     ],
     ids=range(10),
 )

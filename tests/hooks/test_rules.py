@@ -101,6 +101,11 @@ def test_an_event_that_comes_twice_is_one_effect_but_a_replayed_call_is_a_repeat
     assert "ask" in agent.send(call).stdout
 
 
+def test_the_journal_does_not_say_that_a_first_call_was_declared_distinct(ws, agent):
+    agent.send(agent.call("npm publish"))
+    assert [(effect.state, effect.note) for effect in ws.effects.list()] == [("prepared", "")]
+
+
 def test_an_unanswered_call_stops_no_work_and_is_easy_to_settle(ws, agent):
     start = ws.head
     agent.send(agent.call("git push"))
