@@ -22,6 +22,8 @@ class Context:
     folder: Path = field(default_factory=Path)
     store: str | None = None
     json: bool = False
+    dry_run: bool | None = None
+    """None for a command that has no such flag."""
     passes_status_on: bool = False
     """The exit code belongs to another program, so our own failures are all 125."""
 
@@ -45,10 +47,12 @@ class Context:
     def result(self, data: object, show: Callable[[], object]) -> None:
         """Print `data` as JSON if that was asked for, and otherwise call `show`."""
         output.end_progress()
-        if self.json:
+        if not self.json:
+            show()
+        elif self.dry_run is None:
             output.emit(data)
         else:
-            show()
+            output.emit(output.plain_data(data) | {"dry_run": self.dry_run})
 
     def fail(self, error: "cowfs.Error") -> NoReturn:
         output.end_progress()
@@ -85,7 +89,7 @@ def command(
         @functools.wraps(function)
         def call(as_json: bool, **arguments: Any) -> None:
             context = click.get_current_context().ensure_object(Context)
-            context.json = as_json
+            context.json, context.dry_run = as_json, arguments.get("dry_run")
             function(context, **arguments)
 
         epilog = "\b\nExamples:\n" + "\n".join(f"  {line}" for line in examples)

@@ -1,12 +1,18 @@
 """How effects look."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import cowfs
-from cowfs_cli.output import Piece, ago, say, table
+from cowfs_cli.output import Piece, ago, plain_data, say, table
 
 _COLOURS = {"confirmed": "green", "unknown": "red", "prepared": "yellow", "executed": "yellow"}
 _SHOWN = 20
+
+
+def data(effect: "cowfs.Effect") -> dict[str, Any]:
+    """Its fields, and also the list that every command about effects gives."""
+    return {**plain_data(effect), "effects": [effect]}
 
 
 def state(effect: "cowfs.Effect") -> Piece:

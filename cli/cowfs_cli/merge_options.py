@@ -37,8 +37,10 @@ def merge_arguments(options: dict[str, Any]) -> dict[str, Any]:
     return rest | {"resolve": chosen[0] if chosen else None}
 
 
-def report(context: Context, outcome: "cowfs.Outcome", options: dict[str, Any], done: str) -> None:
-    views.report(context, outcome, done)
+def report(
+    context: Context, outcome: "cowfs.Outcome", options: dict[str, Any], done: str, **keys: object
+) -> None:
+    views.report(context, outcome, done, **keys)
     if outcome.conflicts and not context.json:
         side = merge_arguments(options)["resolve"]
         how = "to edit by hand" if side == "markers" else f"settled with --{side}"

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Callable
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import TypeVar
 
 import click
@@ -41,7 +41,11 @@ def asking_if_needed(action: Callable[[str | None], T], *, ask: bool, confirm: b
 def span(seconds: float) -> str:
     if seconds < 1:
         return f"{seconds * 1000:.0f}ms"
-    return f"{seconds:.1f}s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
+    if seconds < 60:
+        return f"{seconds:.1f}s"
+    whole = round(seconds)
+    parts = {"d": whole // 86400, "h": whole // 3600 % 24, "m": whole // 60 % 60, "s": whole % 60}
+    return " ".join(f"{count}{unit}" for unit, count in parts.items() if count)
 
 
 def summarise(replicas: "list[cowfs.ReplicaStatus]") -> None:

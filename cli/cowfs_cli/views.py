@@ -26,12 +26,12 @@ def short(checkpoint: "cowfs.Checkpoint") -> Piece:
 
 def title(checkpoint: "cowfs.Checkpoint") -> list[Piece]:
     """Its name and the first line of its message."""
-    pieces: list[Piece] = [(f"{checkpoint.name} ", "cyan")] if checkpoint.name else []
-    text = checkpoint.message.partition("\n")[0]
+    pieces: list[Piece] = [(checkpoint.name, "cyan")] if checkpoint.name else []
+    text, gap = checkpoint.message.partition("\n")[0], " " * len(pieces)
     if checkpoint.kind in ("auto", "side"):
-        pieces.append((f"({checkpoint.kind}) {text}", "dim"))
-    else:
-        pieces.append(text if len(text) <= 120 else text[:119] + "…")
+        pieces.append((f"{gap}({checkpoint.kind}) {text}", "dim"))
+    elif text:
+        pieces.append(gap + (text if len(text) <= 120 else text[:119] + "…"))
     if checkpoint.meta.get("status", "0") != "0":
         pieces.append((f" [exit {checkpoint.meta['status']}]", "red"))
     if checkpoint.meta.get("failed") == "true":
@@ -84,10 +84,12 @@ def print_patch(changes: Sequence["cowfs.Change"]) -> None:
 def outcome_data(outcome: "cowfs.Outcome") -> dict[str, Any]:
     data: dict[str, Any] = plain_data(outcome)
     saved = outcome.saved.id if outcome.saved else None
-    return data | {"saved": saved, "head": outcome.head.id, "changes": outcome.changes}
+    closed = [last.id for last in outcome.closed]
+    ids = {"saved": saved, "head": outcome.head.id, "closed": closed}
+    return data | ids | {"changes": outcome.changes}
 
 
-def report(context: Context, outcome: "cowfs.Outcome", *done: Piece) -> None:
+def report(context: Context, outcome: "cowfs.Outcome", *done: Piece, **keys: object) -> None:
     """The result of a rollback, restore, revert, merge or pick. `done` says what happened."""
     head = outcome.head
 
@@ -112,7 +114,7 @@ def report(context: Context, outcome: "cowfs.Outcome", *done: Piece) -> None:
         list_effects_left(outcome)
 
     state = outcome.state if context.json else None
-    context.result(outcome_data(outcome) | {"state": state, "external": head.external}, show)
+    context.result(outcome_data(outcome) | {"state": state, "external": head.external} | keys, show)
     warn_of_leftovers(outcome)
 
 

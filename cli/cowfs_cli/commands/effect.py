@@ -63,8 +63,9 @@ def run(context: Context, key: str, words: tuple[str, ...], **options: Any) -> N
     except cowfs.NotStarted as error:
         context.passes_status_on, error.exit_code = False, error.status
         raise
-    data = output.plain_data(result.effect) | output.plain_data(result)
-    context.result(data | {"effects": [result.effect]}, lambda: _summarise(result))
+    data = output.plain_data(result)
+    del data["effect"]
+    context.result(effect_views.data(result.effect) | data, lambda: _summarise(result))
     sys.exit(result.returncode)
 
 
@@ -175,8 +176,7 @@ def erase(context: Context, key: str, dry_run: bool) -> None:
     effects = context.open().effects
     effects.erase(key, dry_run=dry_run)
     text = "Would erase its payloads." if dry_run else "Erased. `cowfs gc` takes it off the disk."
-    found = effects.show(key)
-    context.result(output.plain_data(found) | {"effects": [found]}, lambda: output.say(text))
+    context.result(effect_views.data(effects.show(key)), lambda: output.say(text))
 
 
 @command(group=effect)
@@ -206,7 +206,7 @@ def show(context: Context, key: str) -> None:
         output.say(*effect_views.line(found))
         output.table(["", ""], [[(f"  {k}", "dim"), str(v)] for k, v in facts.items() if v])
 
-    context.result(output.plain_data(found) | kept | {"effects": [found]}, describe)
+    context.result(effect_views.data(found) | kept, describe)
 
 
 @command("cowfs effect list --open", group=effect)
@@ -221,7 +221,7 @@ def list_(context: Context, only_open: bool) -> None:
 
 
 def _report(context: Context, found: "cowfs.Effect") -> None:
-    context.result(output.plain_data(found) | {"effects": [found]}, lambda: _lines([found], ""))
+    context.result(effect_views.data(found), lambda: _lines([found], ""))
 
 
 def _lines(found: "list[cowfs.Effect]", otherwise: str) -> None:

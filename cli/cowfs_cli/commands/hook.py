@@ -4,7 +4,8 @@ import sys
 import click
 
 import cowfs.hooks
-from cowfs.hooks import HARNESSES
+from cowfs.hooks.events import HARNESSES
+from cowfs_cli import effect_views
 from cowfs_cli.context import Context, command, dry_run_option
 from cowfs_cli.hooks import install as installing
 from cowfs_cli.hooks.settings_file import SettingsFile
@@ -50,7 +51,7 @@ def allow(context: Context, key: str) -> None:
     """Let the agent repeat, once, an outside action that a hook has held."""
     effect = cowfs.hooks.allow(context.open(), key)
     what = f"{effect.label} {effect.target}".strip()
-    context.result({"effects": [effect]}, lambda: say(f"The agent may repeat '{what}' once."))
+    context.result(effect_views.data(effect), lambda: say(f"The agent may repeat '{what}' once."))
 
 
 def _edit(context: Context, harness: str, line: str | None, project: bool, dry_run: bool) -> None:

@@ -70,7 +70,7 @@ def log(
     checkpoints = [
         output.plain_data(entry.checkpoint)
         | {"counts": count, "branches": entry.branches}
-        | ({"matches": entry.matches, "before": entry.before} if entry.matches else {})
+        | {"matches": entry.matches, "before": entry.before}
         for entry, count in zip(history.entries, counts, strict=True)
         if context.json
     ]

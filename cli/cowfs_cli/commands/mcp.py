@@ -12,7 +12,8 @@ def mcp(context: Context) -> None:
     """
     if not importlib.util.find_spec("mcp"):
         raise cowfs.Error(
-            "`cowfs mcp` needs the mcp package.", hint="Install the extra: agent-cowfs[mcp]."
+            "`cowfs mcp` needs the mcp package.",
+            hint="Install the extra agent-cowfs[mcp]: in a clone, `pipx install --force '.[mcp]'`.",
         )
     from cowfs_cli.mcp_server import build
 

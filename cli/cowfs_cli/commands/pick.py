@@ -17,10 +17,12 @@ def pick(context: Context, name: str, **options: Any) -> None:
     """
     workspace = context.open()
     outcome = workspace.pick(name, **merge_arguments(options))
-    report(context, outcome, options, f"Picked {name}")
+    dry_run = options["dry_run"]
+    rivals = workspace.rivals(name) if dry_run else [last.branch for last in outcome.closed]
+    report(context, outcome, options, f"Picked {name}", rivals=rivals)
     if context.json:
         return
-    for rival in workspace.rivals(name) if options["dry_run"] else ():
+    for rival in rivals if dry_run else ():
         say(f"Would close {rival}.")
     for last in outcome.closed:
         say(f"Closed {last.branch}; its files are kept as ", (last.name or last.id, "cyan"))

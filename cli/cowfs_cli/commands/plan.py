@@ -2,7 +2,7 @@ import click
 
 import cowfs
 from cowfs_cli import output
-from cowfs_cli.context import Context, command
+from cowfs_cli.context import Context, command, dry_run_option
 from cowfs_cli.output import counted, say
 
 _SHOWN = 8
@@ -37,10 +37,14 @@ def show(context: Context) -> None:
 
 @command(group=plan)
 @click.option("--force", is_flag=True, help="Even if it is unfinished. This is recorded.")
-def clear(context: Context, force: bool) -> None:
+@dry_run_option
+def clear(context: Context, force: bool, dry_run: bool) -> None:
     """Drop the plan. The journal stays."""
-    context.open().plan.clear(force=force)
-    _report(context, None)
+    context.open().plan.clear(force=force, dry_run=dry_run)
+    if dry_run:
+        context.result({"mode": "journal"}, lambda: say("Would drop the plan."))
+    else:
+        _report(context, None)
 
 
 @command(group=plan)

@@ -176,5 +176,5 @@ def _for_each(
     if context.json:
         statuses = [found for found in replicas.status() if found.name in results]
         merged = [plain_data(found) | plain_data(results[found.name]) for found in statuses]
-        output.emit({"replicas": merged})
+        context.result({"replicas": merged}, lambda: None)
     return list(results.values())

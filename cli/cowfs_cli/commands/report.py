@@ -59,7 +59,7 @@ def report(
         output.end_progress()
         sys.stdout.buffer.write(text.encode())
     else:
-        output.say("Wrote report ", (identity, "yellow"), f" to {path}")
+        output.say("Wrote report ", (identity, "yellow"), f" to {path.resolve()}")
 
 
 def _save(path: Path, text: str) -> None:

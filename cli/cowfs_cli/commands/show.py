@@ -19,7 +19,7 @@ def show(context: Context, ref: str, patch: bool, state: bool, secrets: bool) ->
     if state:
         checkpoint = workspace.resolve(ref)
         content = workspace.state(checkpoint)
-        data = {"id": checkpoint.id, "digest": checkpoint.state, "state": content}
+        data = {"id": checkpoint.id, "state_digest": checkpoint.state, "state": content}
         context.result(data, lambda: _print_state(content))
         return
     shown = workspace.show(ref, patch=patch, secrets=secrets)
