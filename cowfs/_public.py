@@ -8,10 +8,11 @@ from cowfs.api.exporting import Exported
 from cowfs.api.importing import Imported
 from cowfs.api.journaling import (
     BadProof,
+    CheckedProof,
     Effect,
     EffectResult,
     Effects,
-    Entry,
+    JournalEntry,
     Lease,
     Leases,
     NotSent,
@@ -22,7 +23,6 @@ from cowfs.api.journaling import (
     Repeat,
     TooLarge,
     Unsettled,
-    Verified,
 )
 from cowfs.api.listing import History, LogEntry
 from cowfs.api.reading import Shown
@@ -53,9 +53,10 @@ from cowfs.api.reporting import (
 )
 from cowfs.api.restoring import Outcome, Process
 from cowfs.api.retention import Collected, Purged, Remnant, gc
-from cowfs.api.running import RunResult, Step
+from cowfs.api.running import RunResult
 from cowfs.api.sandboxing import Sandbox
 from cowfs.api.status import Status
+from cowfs.api.stepping import Step
 from cowfs.api.workspaces import WorkspaceInfo, delete_workspace, workspaces
 from cowfs.errors import (
     Busy,
@@ -84,6 +85,7 @@ __all__ = [
     "Busy",
     "Change",
     "Checked",
+    "CheckedProof",
     "Checkpoint",
     "Collected",
     "Config",
@@ -97,13 +99,13 @@ __all__ = [
     "EffectRecord",
     "EffectResult",
     "Effects",
-    "Entry",
     "Error",
     "Exported",
     "Git",
     "History",
     "Imported",
     "Invalid",
+    "JournalEntry",
     "KeptReport",
     "KeyRequired",
     "Lease",
@@ -145,7 +147,6 @@ __all__ = [
     "TestRecord",
     "TooLarge",
     "Unsettled",
-    "Verified",
     "Workspace",
     "WorkspaceHealth",
     "WorkspaceInfo",

@@ -8,66 +8,23 @@ Cancellation never leaves work going on behind your back. A call that has begun 
 and only then is `CancelledError` raised; `run` stops its command first.
 """
 
-import asyncio
-import contextvars
 import functools
-import inspect
-import signal
-import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from concurrent.futures import Future
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import cowfs
+from cowfs.api.awaiting import Later, acting, call, stoppable
 from cowfs.api.places import PathLike
-from cowfs.api.running import open_steps
 from cowfs.api.session import Ref
-from cowfs.api.stopping import Stopper, stopper
+from cowfs.api.stepping import open_steps
 
 __all__ = ["Config", "Effects", "Leases", "Plans", "Replicas", "Workspace", "call"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Later = Coroutine[Any, Any, R]
 _Sync = cowfs.Workspace
-
-GRACE = 5.0
-"""Seconds between SIGTERM and SIGKILL, for the command of a cancelled `run`."""
-
-
-async def call(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-    """Await any blocking call, such as `cowfs.gc`, with the same safety."""
-    return await _in_thread(lambda: function(*args, **kwargs))
-
-
-async def _in_thread(work: Callable[[], R], on_cancel: Callable[[], object] | None = None) -> R:
-    # A thread each: in a pool, long commands and waiting effects would starve the rest.
-    result: Future[R] = Future()
-
-    def target() -> None:
-        try:
-            result.set_result(work())
-        except StopIteration as error:  # A future refuses it, and would never be done.
-            result.set_exception(RuntimeError(f"The call raised {error!r}."))
-        except BaseException as error:
-            result.set_exception(error)
-
-    done = asyncio.wrap_future(result)
-    threading.Thread(target=contextvars.copy_context().run, args=[target], name="cowfs").start()
-    try:
-        await asyncio.wait([done])
-    except asyncio.CancelledError as cancelled:
-        if on_cancel:
-            on_cancel()
-        while not done.done():
-            with suppress(asyncio.CancelledError):
-                await asyncio.wait([done])
-        if not done.cancelled() and (error := done.exception()):
-            cancelled.add_note(f"The cowfs call that was under way failed: {error!r}")
-        raise
-    return done.result()
 
 
 class _Facade(Generic[R]):
@@ -113,67 +70,10 @@ def _opening(function: Callable[P, _Sync]) -> Callable[P, Later["Workspace"]]:
     return opening
 
 
-def _stoppable(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Any, P], Later[R]]:
-    @functools.wraps(method)
-    async def run(self: Any, /, *args: Any, **kwargs: Any) -> R:
-        mine, timers = Stopper(), []
-
-        def work() -> R:
-            stopper.set(mine)
-            kwargs["raise_signals"] = False
-            return method(self.sync, *args, **kwargs)
-
-        def stop() -> None:
-            mine.stop(signal.SIGTERM)
-            timers.append(asyncio.get_running_loop().call_later(GRACE, mine.stop, signal.SIGKILL))
-
-        try:
-            return await _in_thread(work, stop)
-        finally:
-            for timer in timers:
-                timer.cancel()
-
-    return run
-
-
-def _acting(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Any, P], Later[R]]:
-    """For calls that take functions, which may be coroutine functions here.
-
-    An action that has begun is not cancelled, so its outcome is known. Others never begin.
-    """
-
-    @functools.wraps(method)
-    async def acting(self: Any, /, *args: Any, **kwargs: Any) -> R:
-        loop, cancelled = asyncio.get_running_loop(), threading.Event()
-
-        def blocking(function: Callable[..., object], is_action: bool) -> Callable[..., object]:
-            @functools.wraps(function)
-            def wait_for(*given: object) -> object:
-                if is_action and cancelled.is_set():
-                    raise cowfs.NotSent("The call was cancelled before its action began.")
-                if inspect.isawaitable(reply := function(*given)):
-                    return asyncio.run_coroutine_threadsafe(_result_of(reply), loop).result()
-                return reply
-
-            return wait_for
-
-        bound = inspect.signature(method).bind(self.sync, *args, **kwargs)
-        for name in "action", "check":
-            if callable(function := bound.arguments.get(name)):
-                bound.arguments[name] = blocking(function, name == "action")
-        return await _in_thread(lambda: method(*bound.args, **bound.kwargs), cancelled.set)
-
-    return acting
-
-
-async def _result_of(awaitable: Awaitable[R]) -> R:
-    return await awaitable
-
-
 class Effects(_Facade[cowfs.Effects]):
-    once = _acting(cowfs.Effects.once)
+    once = acting(cowfs.Effects.once)
     check = _awaited(cowfs.Effects.check)
-    compensate = _acting(cowfs.Effects.compensate)
+    compensate = acting(cowfs.Effects.compensate)
     abandon = _awaited(cowfs.Effects.abandon)
     acknowledge = _awaited(cowfs.Effects.acknowledge)
     carry = _awaited(cowfs.Effects.carry)
@@ -215,7 +115,7 @@ class Plans(_Facade[cowfs.Plans]):
     show = _awaited(cowfs.Plans.show)
 
     @staticmethod
-    async def check_proof(path: PathLike) -> cowfs.Verified:
+    async def check_proof(path: PathLike) -> cowfs.CheckedProof:
         return await call(cowfs.Plans.check_proof, path)
 
 
@@ -258,7 +158,7 @@ class Workspace(_Facade[_Sync]):
     pick = _of_branch(_Sync.pick)
     rivals = _of_branch(_Sync.rivals)
 
-    run = _stoppable(_Sync.run)
+    run = stoppable(_Sync.run)
 
     annotate = _awaited(_Sync.annotate)
     baseline = _awaited(_Sync.baseline)
@@ -266,7 +166,6 @@ class Workspace(_Facade[_Sync]):
     branches = _awaited(_Sync.branches)
     cat = _awaited(_Sync.cat)
     checkpoint = _awaited(_Sync.checkpoint)
-    classify = _awaited(_Sync.classify)
     counts = _awaited(_Sync.counts)
     diff = _awaited(_Sync.diff)
     export = _awaited(_Sync.export)

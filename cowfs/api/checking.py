@@ -21,7 +21,6 @@ def fsck(
     store: PathLike | None = None,
     *,
     path: PathLike | None = None,
-    folder: PathLike | None = None,
     repair: bool = False,
     progress: Progress | None = None,
 ) -> Checked:
@@ -29,7 +28,6 @@ def fsck(
 
     Without `store`, a `path` in a mount means that mount's store.
     """
-    path = path or folder
     if not store and path and (mount := table.holding(resolved(path))) and mount.source:
         store = mount.source.store
     return checker.fsck(existing_store(store), repair=repair, progress=progress)

@@ -34,8 +34,8 @@ class Checkpoints(Session):
     def checkpoint(
         self,
         name: str | None = None,
-        message: str = "",
         *,
+        message: str = "",
         meta: Mapping[str, str] | None = None,
         external: Mapping[str, str] | None = None,
         state: states.State | None = None,

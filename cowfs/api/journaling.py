@@ -7,23 +7,23 @@ from cowfs.api.session import Session
 from cowfs.effects import planning
 from cowfs.effects.child import NotStarted
 from cowfs.effects.commands import EffectResult, Effects
-from cowfs.effects.exact.answers import BadProof, Verified
-from cowfs.effects.exact.answers import Summary as PlanSummary
+from cowfs.effects.exact.answers import BadProof, CheckedProof, PlanSummary
 from cowfs.effects.exact.limits import TooLarge
 from cowfs.effects.leases import Lease, Leases
 from cowfs.effects.once import NotSent
 from cowfs.effects.planning import Rejected
 from cowfs.effects.plans import Plans
-from cowfs.effects.records import Effect, Entry
+from cowfs.effects.records import Effect, JournalEntry
 from cowfs.effects.steps import Repeat, Unsettled
 from cowfs.mount.owner import Owner
 
 __all__ = [
     "BadProof",
+    "CheckedProof",
     "Effect",
     "EffectResult",
     "Effects",
-    "Entry",
+    "JournalEntry",
     "Lease",
     "Leases",
     "NotSent",
@@ -34,7 +34,6 @@ __all__ = [
     "Repeat",
     "TooLarge",
     "Unsettled",
-    "Verified",
 ]
 
 

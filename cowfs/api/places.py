@@ -60,6 +60,14 @@ def store_path(store: PathLike | None = None) -> Path:
     return resolved(os.path.expanduser(store or os.environ.get("COWFS_HOME") or f"{data}/cowfs"))
 
 
+def workspaces_in(store: PathLike | None) -> list[tuple[Store, WorkspaceRow]]:
+    """By path. A store that does not exist has none, and is not created."""
+    if not Store.exists(home := store_path(store)):
+        return []
+    opened = Store.open(home)
+    return [(opened, row) for row in sorted(workspace_rows(opened), key=lambda row: row.folder)]
+
+
 def workspace_rows(store: Store) -> list[WorkspaceRow]:
     with store.catalogue.reading() as rows:
         return rows.values(tables.WORKSPACE)

@@ -74,10 +74,6 @@ class Reading(Session):
             else "`cowfs checkpoint --state FILE` saves one.",
         )
 
-    def classify(self, changes: Sequence[Change]) -> list[Change]:
-        """The changes of an `Outcome`, with `secret` and `cache` set as `diff` sets them."""
-        return classes.classified(changes, self._classes())
-
     def diff(
         self,
         old: Ref = "@",

@@ -234,12 +234,7 @@ class Replicas:
 
 def store_health(store: PathLike | None = None) -> list[WorkspaceHealth]:
     """Every workspace of a store with its replicas. It scans no plain folder."""
-    home = places.store_path(store)
-    if not Store.exists(home):
-        return []
-    opened = Store.open(home)
-    found = [_health(opened, row) for row in places.workspace_rows(opened)]
-    return sorted(found, key=lambda workspace: workspace.path)
+    return [_health(opened, row) for opened, row in places.workspaces_in(store)]
 
 
 def _health(store: Store, workspace: tables.WorkspaceRow) -> WorkspaceHealth:

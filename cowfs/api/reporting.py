@@ -67,7 +67,7 @@ class Reporting(Journaling, Reading):
         with self._rows() as rows:
             return [kept for kept in archive.listing(rows) if run in (None, kept.run)]
 
-    def read_report(self, id: str, format: Format = "md", *, secrets: bool = False) -> str:
+    def read_report(self, id: str, *, format: Format = "md", secrets: bool = False) -> str:
         """A kept report, exactly as it was first made. The start of its id will do."""
         check_format(format)
         with self._rows() as rows:
@@ -140,7 +140,7 @@ class Reporting(Journaling, Reading):
         return StepRecord(
             **{field: getattr(checkpoint, field) for field in Checkpoint.__struct_fields__},
             **excerpt._asdict(),
-            status=int(status) if checkpoint.kind == "run" and status.isdecimal() else None,
+            returncode=_returncode(status) if checkpoint.kind == "run" else None,
             seconds=scope.seconds(checkpoint),
             rolled_back=checkpoint.id not in line
             if line
@@ -157,7 +157,7 @@ class Reporting(Journaling, Reading):
             time=note.time,
             passed=bool(note.passed),
             command=note.facts.get(notes.TEST_COMMAND),
-            status=note.facts.get(notes.TEST_STATUS),
+            returncode=_returncode(note.facts.get(notes.TEST_STATUS, "")),
             output=output,
             output_digest=note.output,
         )
@@ -178,6 +178,11 @@ def _baseline(
         if names
         else "`cowfs run --run ID` starts one; without --run, a report covers everything.",
     )
+
+
+def _returncode(fact: str) -> int | None:
+    """A user's note may hold anything under that key."""
+    return int(fact) if fact.isdecimal() and len(fact) < 10 else None
 
 
 def _is_step(checkpoint: Checkpoint, start: Checkpoint, known: Mapping[str, Checkpoint]) -> bool:

@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 from cowfs import rows as tables
 from cowfs.api.places import PathLike
 from cowfs.api.session import Ref, Session
-from cowfs.effects import Effect, guard
+from cowfs.effects import Effect, guard, planning
 from cowfs.errors import Error, Invalid, NotFound
 from cowfs.evidence.classes import classified
 from cowfs.history.changes import Change, changes
@@ -122,6 +122,9 @@ class Restoring(Session):
         return structs.replace(outcome, conflicts=conflicts)._between(*outcome.__dict__["source"])
 
     def _switch(self, request: Switch) -> Outcome:
+        with self._rows() as rows:  # A search that must give up does so before the branch pauses.
+            target = request.to.checkpoint if isinstance(request.to, Return) else ""
+            planning.require_decidable(rows, self.branch, request.edit, target)
         with self._owner() as owner:
             done = owner.ask(request, Switched)
         stale = tuple(Process(*process) for process in done.stale)

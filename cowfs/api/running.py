@@ -1,14 +1,11 @@
-"""Actions with a checkpoint on each side: commands, and blocks of Python."""
+"""Commands with a checkpoint on each side, and a test that decides whether their work stays."""
 
 import logging
 import os
 import shlex
 import signal
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
 from msgspec import Struct, structs
@@ -16,22 +13,18 @@ from msgspec import Struct, structs
 from cowfs.api import places
 from cowfs.api.checkpoints import (
     MAX_MESSAGE,
-    checked_facts,
-    checked_id,
-    checked_message,
 )
 from cowfs.api.confinement import confine
 from cowfs.api.mounting import Mounting
 from cowfs.api.places import PathLike
 from cowfs.api.reading import Reading
-from cowfs.api.restoring import Outcome, Restoring
+from cowfs.api.restoring import Outcome
 from cowfs.api.sandboxing import Sandbox, Sandboxing
+from cowfs.api.stepping import Stepping, timed
 from cowfs.api.stopping import stopper
-from cowfs.effects import guard
-from cowfs.errors import Error, Invalid, Refused
+from cowfs.errors import Error, Invalid
 from cowfs.evidence import child, classes, notes
 from cowfs.evidence import state as states
-from cowfs.evidence.baseline import Baseline
 from cowfs.history.changes import Change
 from cowfs.rows import MAIN, Checkpoint, Label
 from cowfs.settings.paths import Section
@@ -69,57 +62,7 @@ class RunResult(Struct, frozen=True, kw_only=True):
         return self.returncode == 0
 
 
-@dataclass
-class Step:
-    label: str
-    run: str | None
-    before: Checkpoint
-    after: Checkpoint | None = None
-    """Set when the block ends. If it failed, this holds what it had done."""
-    rolled_back: bool = False
-    refusal: str | None = None
-    """Why the files were kept although the block failed."""
-
-
-open_steps: ContextVar[tuple[tuple[str, Step], ...]] = ContextVar("steps", default=())
-"""The steps that this thread or task is inside, each with its branch's id."""
-
-
-class Running(Mounting, Sandboxing, Restoring, Reading):
-    @contextmanager
-    def step(
-        self,
-        label: str,
-        *,
-        run: str | None = None,
-        owner: str | None = None,
-        rule: str | None = None,
-    ) -> Iterator[Step]:
-        """Checkpoint around a block. An exception rolls its changes back, and is raised again.
-
-        Steps nest: an inner one takes back only its own changes. If an effect forbids the
-        rollback, the files are kept, and a note on the exception says why.
-        """
-        ending = self._label("step", checked_message(label), run, owner, None)
-        survey = self._survey(ending.run) if ending.run else None
-        step = Step(label, ending.run, self._before(ending, survey))
-        outer = open_steps.get()
-        open_steps.set((*outer, (self._access.id, step)))
-        start = time.monotonic()
-        try:
-            yield step
-        except BaseException as error:
-            ending = _timed(ending, time.monotonic() - start)
-            if isinstance(error, SystemExit) and not error.code:
-                step.after = self._take(ending)
-            else:
-                self._fail(step, ending, error, rule)
-            raise
-        else:
-            step.after = self._take(_timed(ending, time.monotonic() - start))
-        finally:
-            open_steps.set(outer)
-
+class Running(Mounting, Sandboxing, Stepping, Reading):
     def run(
         self,
         command: Sequence[PathLike],
@@ -205,48 +148,13 @@ class Running(Mounting, Sandboxing, Restoring, Reading):
             result, stdout=done.stdout + tested.stdout, stderr=done.stderr + tested.stderr
         )
 
-    def _label(
-        self,
-        kind: str,
-        message: str,
-        run: str | None,
-        owner: str | None,
-        meta: Mapping[str, str] | None,
-    ) -> Label:
-        """Checked before the action starts: afterwards it is too late to refuse."""
-        outer = self._enclosing()
-        return Label(
-            kind=kind,
-            message=message[:MAX_MESSAGE],
-            run=checked_id(run, "A run's id") or (outer.run if outer else None),
-            owner=checked_id(owner, "An owner"),
-            meta=checked_facts(meta),
-        )
-
-    def _enclosing(self) -> Step | None:
-        mine = (step for branch, step in reversed(open_steps.get()) if branch == self._access.id)
-        return next(mine, None)
-
-    def _before(self, action: Label, survey: Baseline | None) -> Checkpoint:
-        """Earlier changes get their own checkpoint, so that the action's holds only the action."""
-        outer = self._enclosing()
-        message = f"{storable(outer.label)} (so far)" if outer else "earlier edits"
-        label = Label(kind="before", message=message, run=action.run)
-        before = self._take(label, only_if_changed=True)
-        with self._rows() as rows:
-            acted = guard.acted_since(rows, self.branch, before)
-        if acted:  # Or taking the action back would seem to take back those effects too.
-            before = self._take(structs.replace(label, message="earlier effects"))
-        self._keep_baseline(survey, before)
-        return before
-
     def _after(self, label: Label, done: child.Done, state: states.State | None) -> Checkpoint:
         try:
             content = None if state is None else self._read_state(state)
         except Error as error:  # The command's work is saved, and tested, all the same.
             logger.warning("%s The checkpoint has no state file.", error)
             content = None
-        return self._take(_timed(label, done.seconds, status=str(done.status)), state=content)
+        return self._take(timed(label, done.seconds, status=str(done.status)), state=content)
 
     def _protected(self, before: Checkpoint, rules: Section) -> list[str]:
         if not rules.protected:
@@ -287,32 +195,6 @@ class Running(Mounting, Sandboxing, Restoring, Reading):
         self._note(result.after, {notes.PROTECTED: listed + more})
         return structs.replace(result, returncode=result.returncode or 1, protected=tuple(paths))
 
-    def _fail(self, step: Step, ending: Label, error: BaseException, rule: str | None) -> None:
-        """The block's own exception is the one to raise, whatever else goes wrong."""
-        facts = {"failed": "true", "error": type(error).__name__}
-        try:
-            step.after = self._take(structs.replace(ending, meta=ending.meta | facts))
-            outcome, step.refusal = self._take_back(step.before, step.after, rule)
-            step.rolled_back = outcome is not None
-        except Error as failure:
-            step.refusal = f"{failure} {failure.hint}".strip()
-        if step.refusal:
-            error.add_note(f"cowfs did not roll back, and the files are kept. {step.refusal}")
-
-    def _take_back(
-        self, before: Checkpoint, after: Checkpoint, rule: str | None
-    ) -> tuple[Outcome | None, str | None]:
-        """The rollback's outcome, or else why it was refused."""
-        try:
-            outcome = self.rollback(before, rule=rule)
-        except Refused as refused:
-            refusal = f"{refused} {refused.hint}".strip()
-            logger.warning("Not rolled back, and the files are kept. %s", refusal)
-            self._note(after, {notes.KEPT: storable(refusal)})
-            return None, refusal
-        self._note(after, {notes.ROLLED_BACK: before.id})
-        return outcome, None
-
     def _execute(
         self,
         words: list[str],
@@ -343,10 +225,6 @@ def _as_typed(words: Sequence[str]) -> str:
         f'"{word}"' if "'" in word and not set(word) & set('"$`\\!') else shlex.quote(word)
         for word in words
     )
-
-
-def _timed(label: Label, seconds: float, **facts: str) -> Label:
-    return structs.replace(label, meta=label.meta | facts | {"seconds": f"{seconds:.3f}"})
 
 
 def _words(command: Sequence[PathLike], what: str) -> list[str]:

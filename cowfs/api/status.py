@@ -1,7 +1,7 @@
 """Where a workspace stands, and where a restarted harness should resume."""
 
 from collections import Counter
-from itertools import chain
+from itertools import chain, takewhile
 from pathlib import Path
 
 from msgspec import Struct
@@ -13,12 +13,14 @@ from cowfs.api.replicating import Replicating
 from cowfs.effects import Effect, journal
 from cowfs.errors import Error
 from cowfs.evidence import attention, classes, notes
+from cowfs.evidence.notes import NOTE, Note
 from cowfs.history import refs
 from cowfs.history.changes import Change, changes
 from cowfs.mount.owner import Local
 from cowfs.mount.service import Inspect, State
 from cowfs.replica.health import ReplicaStatus
 from cowfs.rows import Checkpoint
+from cowfs_store.catalogue import Rows
 
 
 class Resume(Struct, frozen=True, kw_only=True):
@@ -109,9 +111,9 @@ class Standing(Replicating, Journaling, Reading):
 
     def _resume(self, head: Checkpoint, point: Checkpoint, problems: list[str]) -> Resume:
         with self._rows() as rows:
-            line = list(refs.lineage(rows, head.id))
-            standing = notes.standing(rows, {found.id for found in line})
-            same = (c for c in line if c.time > point.time and c.root == point.root)
+            standing = _standing(rows, head)
+            later = takewhile(lambda c: c.time > point.time, refs.lineage(rows, head.id))
+            same = (c for c in later if c.root == point.root)
             candidates = chain(same, refs.lineage(rows, point.id))
             holder = next((c for c in candidates if c.state and not c.dropped), None)
         content = None
@@ -128,6 +130,17 @@ class Standing(Replicating, Journaling, Reading):
             state_checkpoint=holder.id if holder else None,
             **{key: note.facts[key] for key, note in standing.items()},
         )
+
+
+def _standing(rows: Rows, head: Checkpoint) -> dict[str, Note]:
+    """Ancestry is in time order, so the walk ends at the oldest checkpoint with such a note."""
+    noted = {n.checkpoint for n in rows.values(NOTE) if n.facts.keys() & {notes.PAUSE, notes.NEXT}}
+    times = [found.time for id in noted if (found := rows.get(tables.CHECKPOINT, id))]
+    if not times:
+        return {}
+    oldest = min(times)
+    line = takewhile(lambda found: found.time >= oldest, refs.lineage(rows, head.id))
+    return notes.standing(rows, {found.id for found in line})
 
 
 def _sentence(error: Error) -> str:

@@ -39,26 +39,21 @@ class WorkspaceInfo(Struct, frozen=True):
 
 def workspaces(store: PathLike | None = None) -> list[WorkspaceInfo]:
     """The store's workspaces, by path."""
-    home = places.store_path(store)
-    if not Store.exists(home):
-        return []
-    opened = Store.open(home)
-    found = [_describe(opened, row) for row in places.workspace_rows(opened)]
-    return sorted(found, key=lambda info: info.path)
+    return [_describe(opened, row) for opened, row in places.workspaces_in(store)]
 
 
 def delete_workspace(
     workspace: PathLike, *, store: PathLike | None = None, dry_run: bool = False
 ) -> WorkspaceInfo:
     """Forget a workspace, named by its folder or id, with all its history. Its files stay."""
-    home = places.store_path(store)
-    known = places.workspace_rows(Store.open(home)) if Store.exists(home) else []
-    row = next(
-        (r for r in known if r.id == workspace or r.folder == places.resolved(workspace)), None
-    )
-    if row is None:
+    found = [
+        (opened, row)
+        for opened, row in places.workspaces_in(store)
+        if row.id == workspace or row.folder == places.resolved(workspace)
+    ]
+    if not found:
         raise NotFound(f"{quoted(workspace)} is not a workspace.", "See `cowfs workspace list`.")
-    opened = Store.open(home)
+    opened, row = found[0]
     with opened.catalogue.reading(row.id) as rows:
         branches = [Access(opened, row.id, branch) for branch in rows.values(tables.BRANCH)]
     with ExitStack() as locks:
@@ -78,7 +73,7 @@ def delete_workspace(
             with opened.catalogue.writing(row.id) as rows:
                 rows.clear()
                 rows.within("").delete(tables.WORKSPACE, row.id)
-            settings.file_of(home, row.id).unlink(missing_ok=True)
+            settings.file_of(opened.path, row.id).unlink(missing_ok=True)
             for branch in branches:
                 shutil.rmtree(branch.home, ignore_errors=True)
     return info

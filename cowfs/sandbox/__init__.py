@@ -4,7 +4,6 @@ Outside, `walls` builds the bubblewrap command and `server` answers with what `r
 Inside, `Client` stands in for the workspace.
 """
 
-from cowfs.sandbox.client import SOCKET_VARIABLE, Client
-from cowfs.sandbox.walls import Sandbox
+from cowfs.sandbox.client import Client, Fork
 
-__all__ = ["SOCKET_VARIABLE", "Client", "Sandbox"]
+__all__ = ["Client", "Fork"]

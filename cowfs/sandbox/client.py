@@ -1,28 +1,45 @@
 """The workspace as seen from inside a sandbox."""
 
 import base64
+import inspect
 import json
 import os
 import pickle
 import socket
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import TYPE_CHECKING, Any, Concatenate, NoReturn, ParamSpec, TypeVar, cast
 
-from cowfs.api.places import PathLike
+from cowfs.api.branching import Branching
+from cowfs.api.checkpoints import Checkpoints
+from cowfs.api.listing import Listing
+from cowfs.api.places import PathLike, each
+from cowfs.api.reading import Reading
+from cowfs.api.restoring import Outcome, Restoring
+from cowfs.api.session import Ref, Session
+from cowfs.api.status import Standing
+from cowfs.effects import Effect
 from cowfs.errors import Error, Refused
 from cowfs.evidence import state as states
 from cowfs.mount import channel
 from cowfs.rows import Checkpoint
-
-if TYPE_CHECKING:
-    import cowfs
+from cowfs.sandbox.rights import Settled
+from cowfs.times import parse_moment
 
 SOCKET_VARIABLE = "COWFS_SOCKET"
-Ref = str | Checkpoint
+P = ParamSpec("P")
+R = TypeVar("R")
+_ENCODINGS: dict[str, Callable[[Any], object]] = {
+    "meta": dict,
+    "external": dict,
+    "paths": lambda paths: each(*each(paths)),  # As `diff` takes them, or as `restore` does.
+    "since": lambda moment: parse_moment(moment).isoformat(),
+    # Read on this side, where a path reaches only what the agent can read anyway.
+    "state": lambda source: base64.b64encode(states.read(source)).decode(),
+}
 
 
 def refusal(what: str) -> Refused:
@@ -42,8 +59,42 @@ class Fork:
     mounted: bool = False
 
 
+def _remote(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Any, P], R]:
+    return _rebuilt(method, lambda reply: cast(R, reply))
+
+
+def _rebuilt(
+    method: Callable[Concatenate[Any, P], object], rebuild: Callable[[Any], R]
+) -> Callable[Concatenate[Any, P], R]:
+    """A method of `Workspace` as a request, with its result made from the reply."""
+
+    @wraps(method)
+    def request(self: "Client", /, *args: Any, **kwargs: Any) -> R:
+        bound = inspect.signature(method).bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        arguments = bound.arguments
+        del arguments["self"]
+        for name in "force", "secrets":
+            if arguments.pop(name, False):
+                raise refusal(f"--{name}")
+        if method is Branching.fork and arguments.pop("path") is not None:
+            raise refusal("Mounting a fork")
+        for name, encode in _ENCODINGS.items():
+            if arguments.get(name) is not None:
+                arguments[name] = encode(arguments[name])
+        return rebuild(self._call(method.__name__, **arguments))
+
+    return request
+
+
+def _outcome(reply: Settled) -> Outcome:
+    outcome, changes, state = reply
+    outcome.__dict__.update(changes=changes, state=state)
+    return outcome
+
+
 class Client:
-    """Has those methods of `Workspace` that an agent may call. They mean the same."""
+    """Has those methods of `Workspace` that an agent may call. `fork` gives only a `Fork`."""
 
     def __init__(self, path: PathLike | None = None) -> None:
         """`path` is the limited socket, by default `$COWFS_SOCKET`."""
@@ -64,109 +115,22 @@ class Client:
     def head(self) -> str:
         return cast(str, self._call("identity")[2])
 
-    def checkpoint(
-        self,
-        name: str | None = None,
-        message: str = "",
-        *,
-        meta: Mapping[str, str] | None = None,
-        external: Mapping[str, str] | None = None,
-        state: states.State | None = None,
-        run: str | None = None,
-        owner: str | None = None,
-    ) -> Checkpoint:
-        # Read on this side, where a path reaches only what the agent can read anyway.
-        content = None if state is None else base64.b64encode(states.read(state)).decode()
-        facts = {"meta": dict(meta or {}), "external": dict(external or {})}
-        taken = self._call(
-            "checkpoint", name=name, message=message, state=content, run=run, owner=owner, **facts
-        )
-        return cast(Checkpoint, taken)
-
-    def resolve(self, ref: Ref = "@") -> Checkpoint:
-        return cast(Checkpoint, self._call("resolve", ref=ref))
-
-    def counts(self, checkpoint: Checkpoint) -> "cowfs.Counts":
-        return cast("cowfs.Counts", self._call("counts", ref=checkpoint))
-
-    def history(
-        self,
-        path: PathLike | None = None,
-        *,
-        grep: str | None = None,
-        deleted: bool = False,
-        since: str | None = None,
-        branch: str | None = None,
-        limit: int | None = None,
-    ) -> "cowfs.History":
-        found = self._call(
-            "history",
-            path=path,
-            grep=grep,
-            deleted=deleted,
-            since=since,
-            branch=branch,
-            limit=limit,
-        )
-        return cast("cowfs.History", found)
-
-    def log(self, path: PathLike | None = None, **filters: Any) -> list[Checkpoint]:
-        return [entry.checkpoint for entry in self.history(path, **filters).entries]
-
-    def diff(
-        self,
-        old: Ref = "@",
-        new: Ref | None = None,
-        *,
-        paths: Sequence[PathLike] = (),
-        patch: bool = False,
-        secrets: bool = False,
-    ) -> list["cowfs.Change"]:
-        _forbid(secrets=secrets)
-        found = self._call("diff", old=old, new=new, paths=[*paths], patch=patch)
-        return cast(list["cowfs.Change"], found)
-
-    def show(self, ref: Ref = "@", *, patch: bool = False, secrets: bool = False) -> "cowfs.Shown":
-        _forbid(secrets=secrets)
-        return cast("cowfs.Shown", self._call("show", ref=ref, patch=patch))
-
-    def state(self, ref: Ref = "@") -> bytes:
-        return cast(bytes, self._call("state", ref=ref))
-
-    def cat(self, ref: Ref, path: PathLike) -> bytes:
-        return cast(bytes, self._call("cat", ref=ref, path=path))
+    checkpoint = _remote(Checkpoints.checkpoint)
+    resolve = _remote(Session.resolve)
+    counts = _remote(Reading.counts)
+    diff = _remote(Reading.diff)
+    show = _remote(Reading.show)
+    state = _remote(Reading.state)
+    cat = _remote(Reading.cat)
+    history = _remote(Listing.history)
+    log = _rebuilt(Listing.log, lambda found: [entry.checkpoint for entry in found.entries])
+    status = _remote(Standing.status)
+    restore = _rebuilt(Restoring.restore, _outcome)
+    rollback = _rebuilt(Restoring.rollback, _outcome)
+    fork = _rebuilt(Branching.fork, lambda reply: Fork(*reply))
 
     def stream(self, ref: Ref, path: PathLike) -> Iterator[bytes]:
         yield self.cat(ref, path)
-
-    def status(self) -> "cowfs.Status":
-        return cast("cowfs.Status", self._call("status"))
-
-    def restore(self, ref: Ref, *paths: PathLike, dry_run: bool = False) -> "cowfs.Outcome":
-        return _outcome(*self._call("restore", ref=ref, paths=paths, dry_run=dry_run))
-
-    def rollback(
-        self, ref: Ref = "@", *, force: bool = False, rule: str | None = None, dry_run: bool = False
-    ) -> "cowfs.Outcome":
-        _forbid(force=force)
-        return _outcome(*self._call("rollback", ref=ref, rule=rule, dry_run=dry_run))
-
-    def fork(
-        self,
-        name: str,
-        path: PathLike | None = None,
-        *,
-        from_: Ref | None = None,
-        group: str | None = None,
-        exist_ok: bool = False,
-        force: bool = False,
-        rule: str | None = None,
-    ) -> Fork:
-        _forbid(force=force)
-        if path is not None:
-            raise refusal("Mounting a fork")
-        head = self._call("fork", name=name, ref=from_, group=group, exist_ok=exist_ok, rule=rule)
-        return Fork(name, head)
 
     if not TYPE_CHECKING:
 
@@ -198,8 +162,8 @@ class _Effects:
     def held(self) -> str | None:
         return cast(str | None, self._client._call("held"))
 
-    def list(self, *, only_open: bool = False) -> "list[cowfs.Effect]":
-        return cast("list[cowfs.Effect]", self._client._call("effects", only_open=only_open))
+    def list(self, *, only_open: bool = False) -> "list[Effect]":
+        return cast("list[Effect]", self._client._call("effects", only_open=only_open))
 
     if not TYPE_CHECKING:
 
@@ -207,18 +171,5 @@ class _Effects:
             raise AttributeError(name) if name.startswith("_") else refusal(f"`effect {name}`")
 
 
-def _forbid(**options: bool) -> None:
-    for name, given in options.items():
-        if given:
-            raise refusal(f"--{name}")
-
-
 def _as_text(value: Checkpoint | PathLike) -> str:
     return value.id if isinstance(value, Checkpoint) else os.fspath(value)
-
-
-def _outcome(
-    outcome: "cowfs.Outcome", changes: list["cowfs.Change"], state: bytes | None
-) -> "cowfs.Outcome":
-    outcome.__dict__.update(changes=changes, state=state)
-    return outcome

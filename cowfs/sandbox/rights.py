@@ -32,14 +32,22 @@ class Rights:
         self,
         name: str | None,
         message: str,
-        meta: dict[str, str],
-        external: dict[str, str],
+        meta: dict[str, str] | None,
+        external: dict[str, str] | None,
         state: bytes | None,
         run: str | None,
         owner: str | None,
+        only_if_changed: bool | None,
     ) -> object:
         return self._workspace.checkpoint(
-            name, message, meta=meta, external=external, state=state, run=run, owner=owner
+            name,
+            message=message,
+            meta=meta,
+            external=external,
+            state=state,
+            run=run,
+            owner=owner,
+            only_if_changed=only_if_changed,
         )
 
     def resolve(self, ref: str) -> object:
@@ -61,6 +69,8 @@ class Rights:
         return self._workspace.history(
             name, grep=grep, deleted=deleted, since=since, branch=branch, limit=limit
         )
+
+    log = history
 
     def diff(self, old: str, new: str | None, paths: list[str], patch: bool) -> object:
         return self._workspace.diff(old, new, paths=[*map(self._name, paths)], patch=patch)
@@ -93,9 +103,10 @@ class Rights:
         return _settled(self._workspace.rollback(ref, rule=rule, dry_run=dry_run))
 
     def fork(
-        self, name: str, ref: str | None, group: str | None, exist_ok: bool, rule: str | None
-    ) -> str:
-        return self._workspace.fork(name, from_=ref, group=group, exist_ok=exist_ok, rule=rule).head
+        self, name: str, from_: str | None, group: str | None, exist_ok: bool, rule: str | None
+    ) -> tuple[str, str]:
+        made = self._workspace.fork(name, from_=from_, group=group, exist_ok=exist_ok, rule=rule)
+        return made.branch, made.head
 
     def effects(self, only_open: bool) -> object:
         return self._workspace.effects.list(only_open=only_open)

@@ -6,6 +6,7 @@ import pytest
 
 import cowfs
 from cowfs import aio
+from cowfs.api import awaiting
 from support import is_running, texts
 
 
@@ -89,7 +90,7 @@ def test_steps_nest_and_a_cancelled_one_is_rolled_back(plain_ws, project):
 
 @pytest.mark.parametrize("prelude", ["", "trap '' TERM;"])
 def test_a_cancelled_run_stops_its_command_and_rolls_back(ws, tmp_path, monkeypatch, prelude):
-    monkeypatch.setattr(aio, "GRACE", 0.2)
+    monkeypatch.setattr(awaiting, "GRACE", 0.2)
 
     async def main():
         script = f"{prelude} echo x > half; echo $$ > {tmp_path}/pid; exec sleep 100"

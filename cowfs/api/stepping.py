@@ -1,0 +1,146 @@
+"""Steps: actions with a checkpoint on each side. A command's `run` is built on them."""
+
+import logging
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from msgspec import structs
+
+from cowfs.api.checkpoints import (
+    MAX_MESSAGE,
+    Checkpoints,
+    checked_facts,
+    checked_id,
+    checked_message,
+)
+from cowfs.api.restoring import Outcome, Restoring
+from cowfs.effects import guard
+from cowfs.errors import Error, Refused
+from cowfs.evidence import notes
+from cowfs.evidence.baseline import Baseline
+from cowfs.rows import Checkpoint, Label
+from cowfs.text import storable
+
+logger = logging.getLogger("cowfs")
+
+
+@dataclass
+class Step:
+    """A block of `Workspace.step`."""
+
+    label: str
+    run: str | None
+    before: Checkpoint
+    after: Checkpoint | None = None
+    """Set when the block ends. If it failed, this holds what it had done."""
+    rolled_back: bool = False
+    refusal: str | None = None
+    """Why the files were kept although the block failed."""
+
+
+open_steps: ContextVar[tuple[tuple[str, Step], ...]] = ContextVar("steps", default=())
+"""The steps that this thread or task is inside, each with its branch's id."""
+
+
+class Stepping(Checkpoints, Restoring):
+    @contextmanager
+    def step(
+        self,
+        label: str,
+        *,
+        run: str | None = None,
+        owner: str | None = None,
+        rule: str | None = None,
+    ) -> Iterator[Step]:
+        """Checkpoint around a block. An exception rolls its changes back, and is raised again.
+
+        Steps nest: an inner one takes back only its own changes. If an effect forbids the
+        rollback, the files are kept, and a note on the exception says why.
+        """
+        ending = self._label("step", checked_message(label), run, owner, None)
+        survey = self._survey(ending.run) if ending.run else None
+        step = Step(label, ending.run, self._before(ending, survey))
+        outer = open_steps.get()
+        open_steps.set((*outer, (self._access.id, step)))
+        start = time.monotonic()
+        try:
+            yield step
+        except BaseException as error:
+            ending = timed(ending, time.monotonic() - start)
+            if isinstance(error, SystemExit) and not error.code:
+                step.after = self._take(ending)
+            else:
+                self._fail(step, ending, error, rule)
+            raise
+        else:
+            step.after = self._take(timed(ending, time.monotonic() - start))
+        finally:
+            open_steps.set(outer)
+
+    def _label(
+        self,
+        kind: str,
+        message: str,
+        run: str | None,
+        owner: str | None,
+        meta: Mapping[str, str] | None,
+    ) -> Label:
+        """Checked before the action starts: afterwards it is too late to refuse."""
+        outer = self._enclosing()
+        return Label(
+            kind=kind,
+            message=message[:MAX_MESSAGE],
+            run=checked_id(run, "A run's id") or (outer.run if outer else None),
+            owner=checked_id(owner, "An owner"),
+            meta=checked_facts(meta),
+        )
+
+    def _enclosing(self) -> Step | None:
+        mine = (step for branch, step in reversed(open_steps.get()) if branch == self._access.id)
+        return next(mine, None)
+
+    def _before(self, action: Label, survey: Baseline | None) -> Checkpoint:
+        """Earlier changes get their own checkpoint, so that the action's holds only the action."""
+        outer = self._enclosing()
+        message = f"{storable(outer.label)} (so far)" if outer else "earlier edits"
+        label = Label(kind="before", message=message, run=action.run)
+        before = self._take(label, only_if_changed=True)
+        with self._rows() as rows:
+            acted = guard.acted_since(rows, self.branch, before)
+        if acted:  # Or taking the action back would seem to take back those effects too.
+            before = self._take(structs.replace(label, message="earlier effects"))
+        self._keep_baseline(survey, before)
+        return before
+
+    def _fail(self, step: Step, ending: Label, error: BaseException, rule: str | None) -> None:
+        """The block's own exception is the one to raise, whatever else goes wrong."""
+        facts = {"failed": "true", "error": type(error).__name__}
+        try:
+            step.after = self._take(structs.replace(ending, meta=ending.meta | facts))
+            outcome, step.refusal = self._take_back(step.before, step.after, rule)
+            step.rolled_back = outcome is not None
+        except Error as failure:
+            step.refusal = f"{failure} {failure.hint}".strip()
+        if step.refusal:
+            error.add_note(f"cowfs did not roll back, and the files are kept. {step.refusal}")
+
+    def _take_back(
+        self, before: Checkpoint, after: Checkpoint, rule: str | None
+    ) -> tuple[Outcome | None, str | None]:
+        """The rollback's outcome, or else why it was refused."""
+        try:
+            outcome = self.rollback(before, rule=rule)
+        except Refused as refused:
+            refusal = f"{refused} {refused.hint}".strip()
+            logger.warning("Not rolled back, and the files are kept. %s", refusal)
+            self._note(after, {notes.KEPT: storable(refusal)})
+            return None, refusal
+        self._note(after, {notes.ROLLED_BACK: before.id})
+        return outcome, None
+
+
+def timed(label: Label, seconds: float, **facts: str) -> Label:
+    return structs.replace(label, meta=label.meta | facts | {"seconds": f"{seconds:.3f}"})
