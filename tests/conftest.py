@@ -1,8 +1,11 @@
 """Every test gets a scratch HOME and store, and a clean-up that forces its mounts away."""
 
 import os
+import shutil
 import signal
+import tempfile
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,6 +14,7 @@ import cowfs
 from cowfs.fuse import device
 from cowfs.mount import channel, table
 from cowfs.mount.service import SOCKET, Inspect, State
+from support import sh
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck]
@@ -57,6 +61,16 @@ def force_unmount_below(folder):
                     os.kill(found.ask(Inspect(), State).pid, signal.SIGKILL)
             with suppress(cowfs.Error):
                 device.unmount(mount.path, dead=True)
+
+
+@pytest.fixture
+def scratch():
+    """Unlike `tmp_path`, another user can reach it."""
+    folder = Path(tempfile.mkdtemp(prefix="cowfs-test-")).resolve()
+    yield folder
+    force_unmount_below(folder)
+    sh(f"chmod -R u+rwx {folder}", "/")
+    shutil.rmtree(folder)
 
 
 @pytest.fixture

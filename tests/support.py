@@ -11,8 +11,10 @@ import sysconfig
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 BIN = Path(sys.executable).parent
+CHECKOUT = Path(__file__).parents[1]
 NOBODY = 65534
 
 # Distributions open /dev/fuse to all, but containers may not, and the Python that runs these
@@ -20,11 +22,54 @@ NOBODY = 65534
 AS_NOBODY = f"""
 mkdir "$0/own"; mount -t tmpfs tmpfs "$0/own"
 mknod -m 666 "$0/own/fuse" c 10 229; mount --bind "$0/own/fuse" /dev/fuse
-mkdir "$0/own/python" "$0/own/libraries"
+mkdir "$0/own/python" "$0/own/libraries" "$0/own/checkout"
 mount --bind {sys.base_prefix} "$0/own/python"
 mount --bind {sysconfig.get_path("purelib")} "$0/own/libraries"
+mount --bind {CHECKOUT} "$0/own/checkout"
 exec setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups bash -ec "$1"
 """
+
+
+class User(NamedTuple):
+    """How a user runs a script, and where that user finds Python and cowfs."""
+
+    shell: tuple = ("bash", "-ec")
+    python: Path = Path(sys._base_executable).resolve()
+    libraries: Path = Path(sysconfig.get_path("purelib"))
+    checkout: Path = CHECKOUT
+
+    def sh(self, script, home, **variables):
+        """Run a script at `home`, which holds the store. Its bin is on the PATH."""
+        code = (self.checkout, self.checkout / "cli", self.checkout / "store", self.libraries)
+        environment = {
+            "PATH": f"{home}/bin:/usr/local/bin:/usr/bin:/bin",
+            "PYTHON": str(self.python),
+            "PYTHONPATH": ":".join(map(str, code)),
+            "LD_LIBRARY_PATH": f"{self.python.parents[1]}/lib",
+            "HOME": str(home),
+            "COWFS_HOME": f"{home}/store",
+        }
+        done = subprocess.run(
+            [*self.shell, script],
+            cwd=home,
+            env=os.environ | environment | variables,
+            capture_output=True,
+            text=True,
+            timeout=100,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done
+
+
+def ordinary_user(home):
+    """The current user, or in place of root `nobody`, who is given the folder `home`."""
+    if os.geteuid():
+        return User()
+    os.chown(home, NOBODY, NOBODY)
+    private = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
+    own, python = Path(home, "own"), User().python.relative_to(Path(sys.base_prefix).resolve())
+    shell = (*private, "bash", "-ec", AS_NOBODY, home)
+    return User(shell, own / "python" / python, own / "libraries", own / "checkout")
 
 
 def sh(script, cwd, check=True, timeout=90):

@@ -2,36 +2,18 @@
 
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
-import sys
-import sysconfig
-import tempfile
-from pathlib import Path
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 import cowfs
-from conftest import force_unmount_below
 from cowfs.mount import channel
 from cowfs.sandbox import Client, server
-from support import BIN, cli, eventually, kill, sh, texts, write
+from support import BIN, cli, eventually, kill, ordinary_user, sh, texts, write
 
-CHECKOUT = Path(__file__).parents[2]
-NOBODY = 65534
-
-# As in tests/mount/test_installed.py, a private mount namespace opens /dev/fuse and Python to all.
-_AS_NOBODY = f"""
-mkdir "$0/own"; mount -t tmpfs tmpfs "$0/own"
-mknod -m 666 "$0/own/fuse" c 10 229; mount --bind "$0/own/fuse" /dev/fuse
-mkdir "$0/own/python" "$0/own/libraries" "$0/own/checkout"
-mount --bind {sys.base_prefix} "$0/own/python"
-mount --bind {sysconfig.get_path("purelib")} "$0/own/libraries"
-mount --bind {CHECKOUT} "$0/own/checkout"
-exec setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups bash -ec "$1"
-"""
 USER = """
 test "$(id -u)" != 0
 mkdir project; echo one > project/file; cowfs mount project; cd project
@@ -74,15 +56,6 @@ def cowfs_on_path(monkeypatch):
     monkeypatch.setenv("PATH", f"{BIN}:{os.environ['PATH']}")
 
 
-@pytest.fixture
-def scratch():
-    """Unlike `tmp_path`, another user can reach it."""
-    folder = Path(tempfile.mkdtemp(prefix="cowfs-test-")).resolve()
-    yield folder
-    force_unmount_below(folder)
-    shutil.rmtree(folder)
-
-
 def inside(ws, script, sandbox=True, **options):
     result = ws.run(["bash", "-ec", script], sandbox=sandbox, capture=True, **options)
     assert result.ok, result.stdout + result.stderr
@@ -90,28 +63,10 @@ def inside(ws, script, sandbox=True, **options):
 
 
 def test_an_ordinary_users_agent_cannot_alter_history_or_the_journal(scratch):
-    python, libraries = Path(sys._base_executable).resolve(), sysconfig.get_path("purelib")
-    shell, checkout = ["bash", "-ec"], CHECKOUT
-    if os.geteuid() == 0:
-        python = scratch / "own/python" / python.relative_to(Path(sys.base_prefix).resolve())
-        libraries, checkout = scratch / "own/libraries", scratch / "own/checkout"
-        shell = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
-        shell += ["bash", "-ec", _AS_NOBODY, scratch]
-        os.chown(scratch, NOBODY, NOBODY)
-    write(scratch, {"bin/cowfs": f"#!{python}\nfrom cowfs_cli.entry import main\nmain()\n"})
+    user = ordinary_user(scratch)
+    write(scratch, {"bin/cowfs": f"#!{user.python}\nfrom cowfs_cli.entry import main\nmain()\n"})
     (scratch / "bin/cowfs").chmod(0o755)
-    environment = os.environ | {
-        "PATH": f"{scratch}/bin:/usr/local/bin:/usr/bin:/bin",
-        "PYTHONPATH": f"{checkout}:{checkout}/cli:{checkout}/store:{libraries}",
-        "LD_LIBRARY_PATH": f"{python.parents[1]}/lib",
-        "HOME": str(scratch),
-        "COWFS_HOME": f"{scratch}/store",
-        "AGENT": AGENT,
-    }
-    done = subprocess.run(
-        [*shell, USER], cwd=scratch, env=environment, capture_output=True, text=True, timeout=100
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+    user.sh(USER, scratch, AGENT=AGENT)
 
     def recorded(name):
         log, *rest = map(json.loads, (scratch / name).read_text().splitlines())
@@ -291,3 +246,23 @@ def test_the_socket_refuses_what_it_does_not_offer_and_carries_on(plain_ws, tmp_
         assert Client(path).checkpoint().id == plain_ws.head
     with pytest.raises(cowfs.Error, match="Nothing answers"):
         Client(path).checkpoint()
+
+
+def test_the_client_takes_the_arguments_that_a_workspace_takes(plain_ws, project, tmp_path):
+    with server.serving(plain_ws, project, tmp_path / "limited"):
+        client = Client(tmp_path / "limited")
+        write(project, {"one": "1", ".env": "KEY=dummy"})
+        taken = client.checkpoint("good", message="two files", meta={"k": "v"}, state=b"step")
+        assert (taken.meta, client.state(taken)) == ({"k": "v"}, b"step")
+        for since in "1h", timedelta(hours=1), datetime.now(UTC) - timedelta(hours=1):
+            assert client.log(since=since) == plain_ws.log()
+        write(project, {"one": "2", ".env": "KEY=other"})
+        for paths in "one", project / "one", ["one"]:
+            assert [change.path for change in client.diff(paths=paths)] == ["one"]
+        changes = client.restore(taken, ["one"], ".env").changes
+        assert {change.path: change.secret for change in changes} == {".env": True, "one": False}
+        assert client.fork("side", from_=taken).branch == "side"
+        with pytest.raises(cowfs.Refused, match="--secrets"):
+            client.diff(secrets=True)
+        with pytest.raises(cowfs.Refused, match="--force"):
+            client.rollback(force=True)

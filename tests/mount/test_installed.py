@@ -1,19 +1,10 @@
 """The main job from a wheel outside the checkout, as root and as an ordinary user."""
 
 import os
-import shutil
-import subprocess
-import sys
-import sysconfig
-import tempfile
-from pathlib import Path
 
 import pytest
 
-from conftest import force_unmount_below
-from support import AS_NOBODY, NOBODY, picture, sh
-
-CHECKOUT = Path(__file__).parents[2]
+from support import CHECKOUT, User, ordinary_user, picture, sh
 
 PROJECT = """
 git init -q project; cd project; mkdir -p src node_modules/.bin node_modules/pkg
@@ -52,6 +43,16 @@ mkdir closed; echo x > closed/secret; chmod 0 closed/secret
 if cowfs mount closed 2> message; then exit 1; fi; grep "Cannot read 'secret'" message
 if PATH=$PWD/site/bin cowfs mount project 2> message; then exit 1; fi; grep fuse3 message
 """
+INSTALLED_INSIDE = """
+cowfs mount project 2> message; grep 'installed inside the workspace' message; cd project
+python -c 'import cowfs; print(cowfs.__file__)' | grep "^$PWD/.venv/"
+cowfs checkpoint good
+cowfs run -- sh -c 'echo two > file; touch .venv/lib/*/site-packages/cowfs/*/*.py'
+cowfs fork try; cowfs run --branch try -- grep two file
+cowfs rollback good; grep one file
+cowfs gc; cowfs fsck; cowfs status --check
+echo three > file; cd ..; cowfs unmount project
+"""
 
 
 @pytest.fixture(scope="module")
@@ -61,42 +62,27 @@ def wheel(tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
-@pytest.fixture
-def scratch():
-    """Unlike `tmp_path`, another user can reach it."""
-    folder = Path(tempfile.mkdtemp(prefix="cowfs-test-")).resolve()
-    yield folder
-    force_unmount_below(folder)
-    sh(f"chmod -R u+rwx {folder}", "/")
-    shutil.rmtree(folder)
-
-
 @pytest.mark.parametrize("user", ["current", "ordinary"])
 def test_the_main_job_works_from_a_wheel(wheel, scratch, user):
     sh(f"python -m pip install -q --no-deps --no-index --target site {wheel}", scratch)
-    python, libraries = Path(sys._base_executable).resolve(), sysconfig.get_path("purelib")
-    shell, switching = ["bash", "-ec"], user == "ordinary" and os.geteuid() == 0
-    if switching:
-        python = scratch / "own/python" / python.relative_to(Path(sys.base_prefix).resolve())
-        libraries = scratch / "own/libraries"
-        shell = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
-        shell += ["bash", "-ec", AS_NOBODY, scratch]
-        os.chown(scratch, NOBODY, NOBODY)
+    who = ordinary_user(scratch) if user == "ordinary" else User()
     launcher = scratch / "site/bin/cowfs"
-    launcher.write_text(f"#!{python}\n" + launcher.read_text().partition("\n")[2])
-    environment = os.environ | {
-        "PATH": f"{launcher.parent}:/usr/local/bin:/usr/bin:/bin",
-        "PYTHON": str(python),
-        "PYTHONPATH": f"{scratch}/site:{libraries}",
-        "LD_LIBRARY_PATH": f"{python.parents[1]}/lib",
-        "HOME": str(scratch),
-        "COWFS_HOME": f"{scratch}/store",
-    }
+    launcher.write_text(f"#!{who.python}\n" + launcher.read_text().partition("\n")[2])
     where = """"$PYTHON" -c 'import cowfs; print(cowfs.__file__)' | grep "^$PWD/site/"\n"""
     script = f"({PROJECT}); cp -a project before\n{where}{MAIN_JOB}"
     script += FORKS + READ_ONLY_FILES if user == "ordinary" else ""
-    done = subprocess.run(
-        [*shell, script], cwd=scratch, env=environment, capture_output=True, text=True, timeout=100
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+    path = f"{launcher.parent}:/usr/local/bin:/usr/bin:/bin"
+    who.sh(script, scratch, PATH=path, PYTHONPATH=f"{scratch}/site:{who.libraries}")
     assert picture(scratch / "project") == picture(scratch / "before")
+
+
+def test_cowfs_can_mount_the_workspace_whose_virtualenv_holds_it(wheel, scratch):
+    """The mount process must never wait for its own code to come through the mount."""
+    user, venv = User(), scratch / "project/.venv"
+    sh(f"{user.python} -m venv --without-pip {venv}; echo one > project/file", scratch)
+    install = f"install -q --no-deps --no-index --no-compile {wheel}"
+    sh(f"python -m pip --python {venv}/bin/python {install}", scratch)
+    (site,) = venv.glob("lib/*/site-packages")
+    (site / "libraries.pth").write_text(str(user.libraries))
+    user.sh(INSTALLED_INSIDE, scratch, PATH=f"{venv}/bin:{os.environ['PATH']}", PYTHONPATH="")
+    assert not os.path.ismount(venv.parent) and (venv.parent / "file").read_text() == "three\n"
