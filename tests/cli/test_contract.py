@@ -1,9 +1,46 @@
-"""The keys that scripts rely on, and the public names."""
+"""What is released stays: names, signatures, commands, flags and JSON keys."""
 
 import inspect
 
+import pytest
+
 import cowfs
+from cli import surface
 from support import cli_json, write
+
+
+def test_nothing_released_is_removed_or_changed():
+    assert surface.broken(surface.SNAPSHOT.read_text().splitlines(), surface.current()) == []
+
+
+@pytest.mark.parametrize(
+    ("new", "compatible"),
+    [
+        ("def f(a: str, b: int = 1, *, c: bool = False, d: int = 0) -> str", True),
+        ("def f(a: str | bytes = '', b: int = 1, c: bool = False) -> str", True),
+        ("def f(a: str, b: int = 1, *, c: bool = False, d: int) -> str", False),
+        ("def f(a: str, b: int = 1) -> str", False),
+        ("def f(x: str, b: int = 1, *, c: bool = False) -> str", False),
+        ("def f(a: str, x: int = 0, b: int = 1, *, c: bool = False) -> str", False),
+        ("def f(a: str, *, b: int = 1, c: bool = False) -> str", False),
+        ("def f(a: str, b: int = 2, *, c: bool = False) -> str", False),
+        ("def f(a: bytes, b: int = 1, *, c: bool = False) -> str", False),
+        ("def f(a: str, b: int = 1, *, c: bool = False) -> str | None", False),
+        ("def g(a: str, b: int = 1, *, c: bool = False) -> str", False),
+        ("$ cowfs fork: [NAME] [FOLDER] [MORE...]", True),
+        ("$ cowfs fork: NAME FOLDER", False),
+        ("$ cowfs fork: NAME", False),
+        ("$ cowfs fork: NAME [FOLDER] --GROUP", False),
+        ("Status.pid: str", False),
+    ],
+)
+def test_additions_are_compatible_and_other_changes_are_not(new, compatible):
+    released = {
+        "def": "def f(a: str, b: int = 1, *, c: bool = False) -> str",
+        "$": "$ cowfs fork: NAME [DIR]",
+        "Status.pid:": "Status.pid: int",
+    }[new.split()[0]]
+    assert surface.broken([released], [new]) == ([] if compatible else [released])
 
 
 def test_json_output_keeps_its_keys(project, tmp_path):
