@@ -16,7 +16,7 @@ from cowfs.tree.editor import Editor, copy_attributes
 from cowfs.tree.extents import Chunk
 from cowfs.tree.fold import store_blocks
 from cowfs.tree.inode import MAX_LINKS, MAX_NAME, MAX_XATTR_BYTES, ROOT, Inode
-from cowfs.tree.sealed import BLOCK, join
+from cowfs.tree.sealed import BLOCK
 
 MAX_PATH = 1 << 15
 _MAX_TARGET = 4095
@@ -40,23 +40,21 @@ class Builder:
         self._room = room
         self._editor, self._limits, self._meter = editor, limits, meter
         self._owner = os.geteuid(), os.getegid()
-        self._written: set[bytes] = set()
+        self._written: set[tuple[int, bytes]] | None = None
+        """In a layer, each folder and name that it has given so far."""
         self.entries = self.size = 0
 
     def apply(self, members: Iterable[Member], *, layer: bool) -> None:
         """Whiteouts mean deletions only in a layer."""
-        self._written = set()
+        self._written = set() if layer else None
         for member in members:
             self._admit(member)
             self._editor.relieve()
             names = _names(member.path, f"the path {quoted(member.path[:200])}")
             if layer and any(name.startswith(WHITEOUT) for name in names):
                 self._white_out(names)
-                continue
-            self._put(names, member)
-            while layer and names and (path := b"/".join(names)) not in self._written:
-                self._written.add(path)
-                names.pop()
+            else:
+                self._put(names, member)
 
     def _admit(self, member: Member) -> None:
         like = member.like
@@ -97,6 +95,7 @@ class Builder:
             copy_attributes(like, editor.layer.own(ROOT))
             return
         parent, name = self._folder(names, create=True), names[-1]
+        self._claim(parent, name)
         present = editor.layer.lookup(parent, name)
         if present and like.is_folder and editor.layer.inode(present).is_folder:
             copy_attributes(like, editor.layer.own(present))
@@ -108,6 +107,13 @@ class Builder:
         elif present != self._link_target(member.path, member.link):
             editor.unlink(parent, name)
             editor.link(parent, name, self._link_target(member.path, member.link))
+
+    def _claim(self, parent: int, name: bytes) -> None:
+        if self._written is not None:
+            self._written.add((parent, name))
+
+    def _is_ours(self, parent: int, name: bytes) -> bool:
+        return (parent, name) in (self._written or ())
 
     def _link_target(self, path: bytes, link: bytes) -> int:
         what = f"the hard link from {quoted(path[:200])} to {quoted(link[:200])}"
@@ -121,7 +127,7 @@ class Builder:
         return ino
 
     def _folder(self, names: list[bytes], *, create: bool) -> int:
-        """The folder that holds the last name, or 0."""
+        """The folder that holds the last name. Unless it may `create` it, 0 if there is none."""
         editor, parent = self._editor, ROOT
         for depth, name in enumerate(names[:-1], 1):
             if not (ino := editor.layer.lookup(parent, name)):
@@ -131,9 +137,14 @@ class Builder:
                 self._admit(Member(name, like))
                 ino = editor.create(parent, name, like).ino
             elif not (found := editor.layer.inode(ino)).is_folder:
+                # umoci replaces a folder with a file, then whites out what the folder held.
+                if names[-1].startswith(WHITEOUT) and not create and self._is_ours(parent, name):
+                    return 0
                 kind = "symlink" if found.kind == S_IFLNK else "file"
                 whole, part = (quoted(b"/".join(names[:end])[:200]) for end in (None, depth))
                 raise refusal(f"{whole} passes through the {kind} {part}")
+            if create:
+                self._claim(parent, name)
             parent = ino
         return parent
 
@@ -145,15 +156,15 @@ class Builder:
             raise refusal(f"the whiteout {quoted(b'/'.join(names)[:200])} is malformed")
         if name == LAYER_FILE or not (parent := self._folder(names, create=False)):
             return
-        layer, path = self._editor.layer, b"/".join(above)
+        layer = self._editor.layer
         chosen = [child for _, child, _ in layer.listing(parent)] if name == OPAQUE else [hidden]
-        todo = [(parent, child, join(path, child)) for child in chosen]
+        todo = [(parent, child) for child in chosen]
         while todo:
-            parent, name, path = todo.pop()
-            if path not in self._written:
+            parent, name = todo.pop()
+            if not self._is_ours(parent, name):
                 self._editor.unlink(parent, name)
             elif ino := layer.lookup(parent, name):
-                todo += [(ino, child, join(path, child)) for _, child, _ in layer.listing(ino)]
+                todo += [(ino, child) for _, child, _ in layer.listing(ino)]
 
     def _store(self, pieces: Iterable[tuple[int, bytes]]) -> Iterator[tuple[int, Chunk]]:
         for start, run in groupby(_runs(pieces), key=itemgetter(0)):

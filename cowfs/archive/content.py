@@ -1,11 +1,9 @@
 """Verified chunks in bulk, for a reader that holds off gc."""
 
 import os
-import struct
 from contextlib import ExitStack
 from typing import Self
 
-import lmdb
 import zstandard
 from blake3 import blake3
 
@@ -17,7 +15,6 @@ from cowfs_store.objects import Objects
 
 _OPEN_PACKS = 64
 _LOOKUPS = 1000
-_LOCATION = struct.Struct("<QII")
 
 
 class Content:
@@ -46,8 +43,8 @@ class Content:
             if not self._lookups_left:
                 self._renew()
             self._lookups_left -= 1
-            if row := self._index.get(digest):
-                pack, offset, stored = _LOCATION.unpack_from(row)
+            if location := self._find(digest):
+                pack, offset, stored = location
                 stored = min(stored, size + packs.HEADER_SIZE)
                 fd = self._packs.get(pack) or self._open(pack)
                 data = os.pread(fd, stored - packs.HEADER_SIZE, offset + packs.HEADER_SIZE)
@@ -55,7 +52,7 @@ class Content:
                     data = self._decompress(data)
                 if len(data) == size and blake3(data).digest() == digest:
                     return data
-        except (OSError, Damaged, struct.error, lmdb.Error, zstandard.ZstdError):
+        except (OSError, Damaged, zstandard.ZstdError):
             pass
         self._reading.close()
         self._lookups_left = 0
@@ -70,8 +67,7 @@ class Content:
     def _renew(self) -> None:
         """One transaction serves many look-ups, but a long one would keep pages from reuse."""
         self._reading.close()
-        transaction = self._objects.index.database.transaction(write=False)
-        self._index = self._reading.enter_context(transaction)
+        self._find = self._reading.enter_context(self._objects.index.finding())
         self._lookups_left = _LOOKUPS
 
     def _open(self, pack: int) -> int:

@@ -19,8 +19,17 @@ TAG = "latest"
 MAX_JSON = 4 << 20
 MAX_LAYERS = 256
 _MEDIA = "application/vnd.oci.image."
+_INDEXES = f"{_MEDIA}index.v1+json", "application/vnd.docker.distribution.manifest.list.v2+json"
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "armv7l": "arm", "i686": "386"}
 _Document = TypeVar("_Document")
+
+
+class _Platform(msgspec.Struct):
+    architecture: str = ""
+    os: str = ""
+
+
+_ATTESTATION = _Platform("unknown", "unknown")
 
 
 class _Descriptor(msgspec.Struct, rename="camel", omit_defaults=True):
@@ -28,6 +37,7 @@ class _Descriptor(msgspec.Struct, rename="camel", omit_defaults=True):
     digest: str
     size: int
     annotations: dict[str, str] = {}
+    platform: _Platform | None = None
 
 
 class _Index(msgspec.Struct):
@@ -52,7 +62,7 @@ def write(top: Path, layers: Iterable[Iterable[bytes]]) -> None:
         descriptors.append(_blob(blobs, "layer.v1.tar+gzip", _hashed(layer, plain), "gzip"))
         diff_ids.append(f"sha256:{plain.hexdigest()}")
     config = {
-        "architecture": _ARCHITECTURES.get(platform.machine(), platform.machine()),
+        "architecture": _architecture(),
         "os": "linux",
         "config": {},
         "rootfs": {"type": "layers", "diff_ids": diff_ids},
@@ -73,15 +83,33 @@ def write(top: Path, layers: Iterable[Iterable[bytes]]) -> None:
 
 def layers(top: Path) -> list[Path]:
     """The image's layers, lowest first, each checked against its digest."""
-    images = _load(_inside(top, "index.json"), _Index).manifests
-    if len(images) > 1:
-        images = [image for image in images if TAG in image.annotations.values()]
-    if len(images) != 1:
-        raise refusal(f"the layout must hold one image, or one tagged {TAG!r}")
-    found = _load(_verified(top, images[0]), _Image).layers
+    image = _chosen(_inside(top, "index.json"))
+    if image.media_type in _INDEXES:  # One tag for several platforms, or with attestations.
+        image = _chosen(_verified(top, image))
+    found = _load(_verified(top, image), _Image).layers
     if not 0 < len(found) <= MAX_LAYERS:
         raise refusal(f"an image must have 1 to {MAX_LAYERS} layers")
     return [_verified(top, layer) for layer in found]
+
+
+def _chosen(index: Path) -> _Descriptor:
+    images = _load(index, _Index).manifests
+    for fits in (
+        lambda image: image.platform != _ATTESTATION,
+        lambda image: TAG in image.annotations.values(),
+        lambda image: image.platform == _Platform(_architecture(), "linux"),
+    ):
+        images = list(filter(fits, images)) or images
+    if len(images) != 1:
+        raise refusal(
+            f"the layout must hold one image, or one tagged {TAG!r} or built for this machine",
+            hint="Nothing was imported. Copy the one you want into a layout of its own.",
+        )
+    return images[0]
+
+
+def _architecture() -> str:
+    return _ARCHITECTURES.get(platform.machine(), platform.machine())
 
 
 def _hashed(blocks: Iterable[bytes], digest: "hashlib._Hash") -> Iterator[bytes]:

@@ -37,19 +37,19 @@ def layers(path: Path, format: str | None, *, on_base: bool) -> Generator[Layer,
             yield Layer(tar.members(), base, partial, partial)
     else:
         blobs = oci.layers(path)
-        with _tar(blobs[-1]) as top:
+        with _tar(blobs[-1], known_whole=True) as top:
             if on_base and top.manifest and top.manifest.base:
                 blobs = blobs[-1:]
         for blob in blobs:
-            with _tar(blob) as tar:
+            with _tar(blob, known_whole=True) as tar:
                 base = tar.manifest.base if tar.manifest else None
                 yield Layer(tar.members(), base, bool(base), True)
 
 
 @contextmanager
-def _tar(path: Path) -> Iterator[TarReader]:
+def _tar(path: Path, *, known_whole: bool = False) -> Iterator[TarReader]:
     with path.open("rb") as file, streams.unpacked(file) as stream:
-        yield TarReader(stream)
+        yield TarReader(stream, known_whole=known_whole)
 
 
 def _folder_base(top: Path) -> Base | None:

@@ -18,6 +18,7 @@ from cowfs_store import disk
 Compression = Literal["gzip", "zstd"] | None
 UNREADABLE = (EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError)
 _GZIP_FRAMING = 31  # zlib's own gzip header holds no name and no time.
+_SKIPPABLE_FRAME = b"P*M\x18"  # pzstd begins with one.
 _PIECE = 1 << 18
 _SYNC_AHEAD = 8 << 20
 
@@ -67,7 +68,7 @@ def unpacked(file: BufferedReader) -> Iterator[IO[bytes]]:
     if magic.startswith(b"\x1f\x8b\x08"):
         with gzip.GzipFile(fileobj=file) as stream:
             yield cast(IO[bytes], stream)
-    elif magic == zstandard.FRAME_HEADER:
+    elif magic in (zstandard.FRAME_HEADER, _SKIPPABLE_FRAME):
         unpacker = zstandard.ZstdDecompressor()
         with unpacker.stream_reader(file, read_across_frames=True, closefd=False) as frames:
             yield frames

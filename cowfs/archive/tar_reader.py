@@ -20,9 +20,13 @@ MAX_HEADERS = 4 << 20
 """For one member, and for what follows the last."""
 _FAR = Decimal(1 << 40)
 _XATTR = "SCHILY.xattr."
+_LABEL, _DUMPED_FOLDER = b"V", b"D"  # From GNU tar's --label and --listed-incremental.
+_MAGIC, _PREFIX = slice(257, 265), slice(345, 500)
+_TIMES = re.compile(rb"[0-7]{11}(?=\0)|\xff[^\0]*")
+"""What GNU's format may have where POSIX has the start of the name. \\xff is before 1970."""
 _KINDS = {
     **dict.fromkeys((*tarfile.REGULAR_TYPES, tarfile.LNKTYPE), S_IFREG),
-    tarfile.DIRTYPE: S_IFDIR,
+    **dict.fromkeys((tarfile.DIRTYPE, _DUMPED_FOLDER), S_IFDIR),
     tarfile.SYMTYPE: S_IFLNK,
     tarfile.FIFOTYPE: S_IFIFO,
     tarfile.CHRTYPE: S_IFCHR,
@@ -62,8 +66,9 @@ class _Forward:
 
 
 class TarReader:
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream = _Forward(stream)
+    def __init__(self, stream: IO[bytes], *, known_whole: bool = False) -> None:
+        """If it is `known_whole`, it need not mark its end. `umoci insert` does not."""
+        self._stream, self._known_whole = _Forward(stream), known_whole
         with _explained():
             self._tar = tarfile.TarFile(fileobj=cast(IO[bytes], self._stream), encoding="utf-8")
             self._next = self._tar.next()
@@ -74,20 +79,31 @@ class TarReader:
         stream = self._stream
         with _explained():
             while info := self._next:
-                yield self._member(info)
+                if info.type != _LABEL:
+                    yield self._member(info)
                 self._tar.members.clear()  # type: ignore[attr-defined]
                 if len(self._tar.pax_headers) > 100:
                     raise ValueError("it has too many global headers")
                 stream.allowed = MAX_HEADERS
+                if self._known_whole and self._ends_after(info):
+                    return
                 self._next = self._tar.next()
             # tarfile takes a damaged or missing header for the end.
-            if stream.last != bytes(tarfile.BLOCKSIZE):
+            if stream.last != bytes(tarfile.BLOCKSIZE) and (stream.last or not self._known_whole):
                 raise EOFError("it ends too soon, or a header is damaged")
             while trailer := stream.read(tarfile.RECORDSIZE):  # A checksum may follow.
                 if any(trailer):
                     raise ValueError("data follows its end")
 
+    def _ends_after(self, info: tarfile.TarInfo) -> bool:
+        """Whether the stream stops where the padding of this member's data should begin."""
+        stream, padding = self._stream, self._tar.offset - self._stream.tell()
+        if not padding or stream.tell() != _end_of(info):
+            return False
+        return not stream.read(padding)
+
     def _member(self, info: tarfile.TarInfo) -> Member:
+        self._correct(info)
         path, headers = _bytes(info.name), info.pax_headers
         if info.type not in _KINDS:
             raise refusal(f"{quoted(path[:200])} is of an unknown type")
@@ -114,11 +130,23 @@ class TarReader:
             like.rdev = os.makedev(info.devmajor, info.devminor)
         return Member(path, like)
 
+    def _correct(self, info: tarfile.TarInfo) -> None:
+        """Mend what tarfile misreads in GNU tar's extensions. Call before reading on."""
+        header, fields = self._stream.last, info.pax_headers
+        if info.sparse is not None:
+            # tarfile lets the name and size meant for older readers win, if they come last.
+            info.name = fields.get("GNU.sparse.name", info.name)
+            real_size = fields.get("GNU.sparse.realsize") or fields.get("GNU.sparse.size")
+            if real_size and "size" in fields:
+                info.size, end = int(real_size), _end_of(info)
+                self._tar.offset = end + -end % tarfile.BLOCKSIZE
+        elif header[_MAGIC] == tarfile.GNU_MAGIC and (times := _TIMES.match(header[_PREFIX])):
+            info.name = info.name.removeprefix(times[0].decode(errors="surrogateescape") + "/")
+
     def _pieces(self, info: tarfile.TarInfo) -> Iterator[tuple[int, bytes]]:
-        regions = cast(list[tuple[int, int]] | None, info.sparse)
         done = 0
         with _explained():
-            for start, size in [(0, info.size)] if regions is None else regions:
+            for start, size in _regions(info):
                 if not size:
                     continue
                 if not done <= start < start + size <= info.size:
@@ -127,6 +155,16 @@ class TarReader:
                 for offset in range(start, done, BLOCK):
                     self._stream.allowed = BLOCK
                     yield offset, self._stream.exactly(min(BLOCK, done - offset))
+
+
+def _regions(info: tarfile.TarInfo) -> list[tuple[int, int]]:
+    """The offset and size of each part of the file that the archive holds."""
+    return [(0, info.size)] if info.sparse is None else cast(list[tuple[int, int]], info.sparse)
+
+
+def _end_of(info: tarfile.TarInfo) -> int:
+    """Where its data ends in the stream, before any padding."""
+    return info.offset_data + sum(size for _, size in _regions(info))
 
 
 def _bytes(text: str) -> bytes:

@@ -3,10 +3,12 @@
 import os
 import struct
 import threading
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
+
+import lmdb
 
 from cowfs_store import disk
 from cowfs_store.chunks import Digest
@@ -34,6 +36,19 @@ class Index:
     def find(self, digest: Digest) -> Location | None:
         value = self.database.get(digest)
         return None if value is None else Location._make(_LOCATION.unpack(value))
+
+    @contextmanager
+    def finding(self) -> Iterator[Callable[[Digest], tuple[int, int, int] | None]]:
+        """A quicker `find` for many objects: a location's fields, unverified. Keep it short."""
+        with self.database.transaction(write=False) as transaction:
+
+            def find(digest: Digest) -> tuple[int, int, int] | None:
+                try:
+                    return _LOCATION.unpack_from(transaction.get(digest) or b"")
+                except (struct.error, lmdb.Error):
+                    return None
+
+            yield find
 
     def add(self, locations: Mapping[Digest, Location]) -> None:
         """The entries must already be durable in their packs."""

@@ -1,16 +1,22 @@
 """Import gives back what export wrote, and refuses a bad archive whole."""
 
+import hashlib
 import io
+import json
 import os
 import shutil
+import struct
 import tarfile
 from itertools import count
 
 import pytest
+import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cowfs
+from cowfs.archive import oci, tar_writer
+from cowfs.archive.tar_reader import TarReader
 from support import cli, cli_json, picture, sh, texts, write
 
 FORMS = ["out", "out.tar", "out.tar.gz", "out.tar.zst", "out.oci"]
@@ -127,13 +133,87 @@ def test_a_layer_finds_its_base_and_ignores_what_it_left_out(plain_ws, project, 
     assert theirs.import_(tmp_path / "layer.tar", "fix", base="base").base_checked
 
 
-@pytest.mark.parametrize("options", ["--format=posix --xattrs -S", "--format=gnu -S -z"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--format=posix --xattrs -S",
+        "--format=posix -S --sparse-version=0.1",
+        "--format=gnu -S -z",
+        "--format=gnu --label=backup --listed-incremental=../snapshot",
+    ],
+)
 def test_gnu_tars_own_archives_import(awkward, tmp_path, options):
+    sh("cp --sparse=always sparse spärse; cp --sparse=always sparse café/long*/", awkward)
+    sh("touch -a -d 1960-01-01 empty", awkward)
     sh(f"tar {options} -cf ../theirs.tar .", awkward)
     ws = cowfs.Workspace.init(awkward)
     ws.import_(tmp_path / "theirs.tar", "new")
     lost = [] if "xattrs" in options else ["big", "hollow"]
     assert [change.path for change in ws.diff("@", "new")] == lost
+
+
+def test_a_sparse_file_too_large_for_a_plain_header_comes_back(awkward, tmp_path, monkeypatch):
+    monkeypatch.setattr(tar_writer, "_MAX_NUMBER", 100)  # In place of 8 GiB of data.
+    ws = cowfs.Workspace.init(awkward)
+    ws.import_(ws.export("@", tmp_path / "out.tar").path, "new")
+    assert ws.diff("@", "new") == []
+
+
+def test_zstd_may_begin_with_a_frame_to_skip(plain_ws, tmp_path):
+    packed = zstandard.compress(archive(tmp_path / "a.tar", "a").read_bytes())
+    (tmp_path / "a.tar.zst").write_bytes(struct.pack("<III", 0x184D2A50, 4, len(packed)) + packed)
+    plain_ws.import_(tmp_path / "a.tar.zst", "new")
+    assert plain_ws.cat("new", "a") == b"data"
+
+
+@pytest.mark.skipif(not shutil.which("umoci"), reason="needs umoci")
+def test_umocis_own_images_import(plain_ws, tmp_path):
+    script = """
+        umoci init --layout image; umoci new --image image:latest
+        umoci unpack --rootless --image image:latest bundle; cd bundle/rootfs
+        mkdir -p file/below link/below gone; touch file/below/a link/below/b gone/c
+        umoci repack --refresh-bundle --image ../../image:latest ..
+        rm -r file link gone; echo 1 > file; ln -s file link
+        umoci repack --image ../../image:latest ..
+        cd ../..; echo 2 > two; umoci insert --rootless --image image:latest two /added
+    """
+    sh(script, tmp_path)
+    plain_ws.import_(tmp_path / "image", "new")
+    found = texts(plain_ws.export("new", tmp_path / "out").path)
+    assert found == {"file": "1\n", "link": "1\n", "added": "2\n"}
+
+
+def test_a_layer_with_no_end_mark_must_still_hold_all_its_data(tmp_path):
+    data = archive(tmp_path / "a.tar", "a").read_bytes()
+
+    def read(size):
+        reader = TarReader(io.BytesIO((data[:1024] * 2)[:size]), known_whole=True)
+        return [list(member.pieces) for member in reader.members()]
+
+    assert read(516) == read(1024) == [[(0, b"data")]]
+    for size in 514, 1100:
+        with pytest.raises(cowfs.Refused, match="not a whole tar"):
+            read(size)
+
+
+def test_an_index_of_platforms_gives_this_machines_image(plain_ws, project, tmp_path):
+    write(project, {"f": "ours"})
+    image = plain_ws.export(plain_ws.checkpoint(), tmp_path / "out.oci").path
+    (ours,) = json.loads((image / "index.json").read_text())["manifests"]
+    absent = {"mediaType": ours["mediaType"], "digest": "sha256:" + "0" * 64, "size": 1}
+    manifests = [
+        absent | {"platform": {"architecture": "unknown", "os": "unknown"}},
+        absent | {"platform": {"architecture": "wasm", "os": "wasip1"}},
+        ours
+        | {"annotations": {}, "platform": {"architecture": oci._architecture(), "os": "linux"}},
+    ]
+    inner = json.dumps({"manifests": manifests}).encode()
+    digest = hashlib.sha256(inner).hexdigest()
+    outer = {"mediaType": "application/vnd.oci.image.index.v1+json", "size": len(inner)}
+    index = json.dumps({"manifests": [outer | {"digest": f"sha256:{digest}"}]})
+    write(image, {f"blobs/sha256/{digest}": inner, "index.json": index})
+    plain_ws.import_(image, "new")
+    assert plain_ws.cat("new", "f") == b"ours"
 
 
 def test_whiteouts_hide_only_what_lies_below(plain_ws, project, tmp_path):
@@ -178,7 +258,7 @@ def test_the_limits_hold(plain_ws, project, tmp_path, key, limit):
     plain_ws.config.set(f"archive.{key}", limit)
     assert key in cli("import", source, "--branch", "new", cwd=project, status=3).stderr
     plain_ws.config.set(f"archive.{key}", limit + 1)
-    assert plain_ws.import_(source, "new").size == 8
+    assert plain_ws.import_(source, "new").bytes == 8
 
 
 @pytest.mark.parametrize("name", FORMS[1:4])
