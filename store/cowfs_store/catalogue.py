@@ -17,6 +17,7 @@ from cowfs_store.replica import changes
 
 Row = TypeVar("Row")
 MAX_KEY = 400
+REMEDY = "Put it back from a backup, or `cowfs clone` a replica into another store."
 _encode = msgspec.msgpack.Encoder().encode
 
 
@@ -92,7 +93,7 @@ class Rows:
 
 class Catalogue:
     def __init__(self, path: Path, store: object = None) -> None:
-        self.database = Database(path)
+        self.database = Database(path, REMEDY)
         # LMDB refuses a second handle, so the store must stay findable while any part of it lives.
         self._store = store
 

@@ -32,8 +32,9 @@ def verified(key: bytes, stored: bytes) -> bytes:
 
 
 class Database:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, remedy: str = "Run `cowfs fsck --repair`.") -> None:
+        """`remedy` is the next step if the file is damaged."""
+        self.path, self._remedy = path, remedy
         self._reserve = Reserve(path.parent)
         try:
             if (left_over := _handles.pop(path, None)) is not None:
@@ -48,8 +49,20 @@ class Database:
                 lib_version=0,
             )
             self.environment.reader_check()  # Killed readers would block the reuse of pages.
+            if self._is_cut_short():
+                self.close()
+                raise Damaged(f"{path} is damaged: it has been cut short.", remedy)
         except lmdb.Error as error:
             raise self.explain(error) from error
+
+    def _is_cut_short(self) -> bool:
+        pages = self.environment.info()["last_pgno"] + 1
+        full_size = pages * self.environment.stat()["psize"]
+        if self.path.stat().st_size >= full_size:
+            return False
+        from cowfs_store.truncation import has_lost_pages  # Seldom needed, and slow to import.
+
+        return has_lost_pages(self.path, self.environment, full_size)
 
     @contextmanager
     def transaction(self, *, write: bool) -> Iterator[lmdb.Transaction]:
@@ -72,7 +85,7 @@ class Database:
 
     def explain(self, error: lmdb.Error) -> Error:
         if isinstance(error, lmdb.CorruptedError | lmdb.InvalidError | lmdb.PageNotFoundError):
-            return Damaged(f"{self.path} is damaged: {error}.")
+            return Damaged(f"{self.path} is damaged: {error}.", self._remedy)
         # LMDB reports a full disk as a plain I/O error.
         if isinstance(error, lmdb.DiskError) or self._reserve.free() < _NEARLY_FULL:
             return NoSpace()
