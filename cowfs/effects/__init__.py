@@ -1,5 +1,5 @@
 """Actions outside the workspace, which no rollback can take back."""
 
-from cowfs.effects.records import Effect, Entry
+from cowfs.effects.records import Effect, JournalEntry
 
-__all__ = ["Effect", "Entry"]
+__all__ = ["Effect", "JournalEntry"]

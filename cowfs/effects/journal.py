@@ -17,7 +17,7 @@ from cowfs import blobs
 from cowfs.effects import payloads
 from cowfs.effects.holders import Holder
 from cowfs.effects.payloads import Sealed
-from cowfs.effects.records import NOT_MADE, Effect, Entry
+from cowfs.effects.records import NOT_MADE, Effect, JournalEntry
 from cowfs.errors import Damaged, NotFound
 from cowfs_store.catalogue import Rows, Table
 from cowfs_store.chunks import Digest
@@ -27,7 +27,7 @@ from cowfs_store.objects import Objects
 class Body(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """An entry, with what only the journal itself needs."""
 
-    entry: Entry
+    entry: JournalEntry
     holder: Holder | None = None
     follows: tuple[int, ...] = ()
     """The entries before this one on a branch's trail."""
@@ -85,10 +85,10 @@ def tip(rows: Rows) -> Tip:
     return rows.get(TIP, "") or Tip()
 
 
-def draft(rows: Rows, kind: str, branch: str = "", **fields: Any) -> Entry:
+def draft(rows: Rows, kind: str, branch: str = "", **fields: Any) -> JournalEntry:
     """The entry that comes next."""
     number, now = tip(rows).length + 1, datetime.now(UTC)
-    return Entry(number=number, time=now, kind=kind, branch=branch, **fields)
+    return JournalEntry(number=number, time=now, kind=kind, branch=branch, **fields)
 
 
 def append(rows: Rows, body: Body, *, new_epoch: bool = False) -> Body:
@@ -111,7 +111,7 @@ def append(rows: Rows, body: Body, *, new_epoch: bool = False) -> Body:
     return body
 
 
-def note(rows: Rows, kind: str, branch: str, facts: dict[str, str]) -> Entry:
+def note(rows: Rows, kind: str, branch: str, facts: dict[str, str]) -> JournalEntry:
     return append(rows, Body(entry=draft(rows, kind, branch, facts=facts))).entry
 
 
@@ -139,7 +139,7 @@ def shown(rows: Rows, body: Body) -> Effect:
     effect = body.effect
     if effect.in_flight and not (body.holder and body.holder.present()):
         effect = structs.replace(effect, state="unknown")
-    if effect.state not in NOT_MADE and rows.get(BEHIND, body.place_behind):
+    if effect.state not in NOT_MADE and rows.get(BEHIND, body.place_behind) is not None:
         effect = structs.replace(effect, rolled_back=True)
     return effect
 
@@ -151,7 +151,7 @@ def effects(rows: Rows, *, only_open: bool = False) -> list[Effect]:
     return [shown(rows, body) for body in bodies]
 
 
-def entries(rows: Rows, after: int = 0) -> Iterator[Entry]:
+def entries(rows: Rows, after: int = 0) -> Iterator[JournalEntry]:
     for place, link in rows.items(LINK, start=_place(after + 1)):
         yield structs.replace(_body(int(place), link).entry, hash=link.hash.hex())
 

@@ -26,7 +26,7 @@ class Plans:
     def __init__(self, store: Store, workspace: str, branch: str) -> None:
         self._store, self._workspace, self._branch = store, workspace, branch
 
-    def set(self, source: Source) -> exact.Summary:
+    def set(self, source: Source) -> exact.PlanSummary:
         """Put this branch and its later forks under a plan. A finished plan may be replaced."""
         plan = exact.parse_plan(*_text(source))
         with planning.certifying(self._store.path), self._store.publishing(self._workspace) as rows:
@@ -40,7 +40,7 @@ class Plans:
             record = self._install(rows, "plan set", verdict)
         return exact.summarize(record)
 
-    def extend(self, source: Source) -> exact.Summary:
+    def extend(self, source: Source) -> exact.PlanSummary:
         """Add actions, rules, waivers and work, or loosen the policy."""
         text, name = _text(source)
         with planning.certifying(self._store.path), self._store.publishing(self._workspace) as rows:
@@ -50,7 +50,7 @@ class Plans:
             record = self._install(rows, "plan extended", verdict)
         return exact.summarize(record)
 
-    def clear(self, *, force: bool = False) -> None:
+    def clear(self, *, force: bool = False, dry_run: bool = False) -> None:
         """Go back to the journal alone. An unfinished plan needs `force`, which is recorded."""
         with self._store.catalogue.writing(self._workspace) as rows:
             if _is_unfinished(_required(rows)) and not force:
@@ -58,18 +58,20 @@ class Plans:
                     "The plan has unfinished work.",
                     hint="See `cowfs plan show`. --force drops it, and is recorded.",
                 )
+            if dry_run:
+                return
             planning.forget(rows)
             entry = journal.draft(rows, "plan cleared", self._branch, forced=force)
             journal.append(rows, Body(entry=entry), new_epoch=True)
 
-    def show(self) -> exact.Summary | None:
+    def show(self) -> exact.PlanSummary | None:
         """What each branch has left to do. None if there is no plan."""
         with self._store.catalogue.reading(self._workspace) as rows:
             record = planning.load(rows)
         return exact.summarize(record) if record else None
 
     @staticmethod
-    def check_proof(path: File) -> exact.Verified:
+    def check_proof(path: File) -> exact.CheckedProof:
         """Verify a refusal's certificate. It needs no workspace."""
         return exact.verify(_read(path, limits.CERTIFICATE_BYTES))
 

@@ -51,7 +51,7 @@ class Effect(Struct, frozen=True, kw_only=True):
         return self.required and not self.waived and self.state in ("proposed", "failed")
 
 
-class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class JournalEntry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One link of the journal."""
 
     number: int

@@ -12,7 +12,7 @@ from cowfs.effects import holders, journal, leases, names, payloads, steps
 from cowfs.effects.holders import Holder
 from cowfs.effects.journal import Body
 from cowfs.effects.leases import Span
-from cowfs.effects.records import NOT_MADE, Effect, Entry, State
+from cowfs.effects.records import NOT_MADE, Effect, JournalEntry, State
 from cowfs.effects.steps import Intent, Unsettled
 from cowfs.errors import Error, Invalid, NotFound, Refused
 from cowfs_store.catalogue import Rows
@@ -131,7 +131,7 @@ class Stepwise:
         with self._reading() as rows:
             return journal.effects(rows, only_open=only_open)
 
-    def entries(self, *, after: int = 0) -> builtins.list[Entry]:
+    def entries(self, *, after: int = 0) -> builtins.list[JournalEntry]:
         """The journal itself, edits and leases included, from entry `after` + 1 on."""
         with self._reading() as rows:
             return [*journal.entries(rows, after)]

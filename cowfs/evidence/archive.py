@@ -93,5 +93,9 @@ def erase_quoting(rows: Rows, matches: Callable[[bytes], bool]) -> list[str]:
     return [row.report.id for row in erased]
 
 
+def all_parts(rows: Rows) -> set[str]:
+    return _parts(rows.values(REPORT))
+
+
 def _parts(reports: Iterable[_Row]) -> set[str]:
     return {part for row in reports for parts in row.parts.values() for part in parts}

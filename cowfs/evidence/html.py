@@ -31,7 +31,7 @@ def render(report: Report) -> str:
             *_timeline(report),
             "</ol><h2>Net change</h2>",
             f'<section class="card"><p>From {_id(report.start)} to {_id(report.end)} ',
-            f"{_tally(report.counts)}</p>",
+            f"{_tally(report.counts, known=wording.knows_net_change(report))}</p>",
             *map(_change, report.changes),
             _aside(wording.unlisted(report.counts, report.changes, report.in_caches)),
             f"</section><footer>{_facts(wording.provenance(report))}</footer>",
@@ -93,11 +93,11 @@ def _tone(step: StepRecord) -> str:
 
 def _step(step: StepRecord, tests: list[TestRecord]) -> str:
     badges = [_badge(text, tone) for text, tone in wording.outcomes(step)]
-    anchor = f' id="c{_text(step.id)}"'
+    anchor, tally = f' id="c{_text(step.id)}"', _tally(step.counts, known=not step.dropped)
     return "\n".join(
         [
             f'<h3{anchor}><code class="what">{_text(wording.title(step))}</code></h3>',
-            f"<p>{_id(step.id)} {_tally(step.counts)} {' '.join(badges)}</p>",
+            f"<p>{_id(step.id)} {tally} {' '.join(badges)}</p>",
             _facts(wording.step(step)),
             *map(_change, step.changes),
             _aside(wording.unlisted(step.counts, step.changes, step.in_caches)),
@@ -149,7 +149,7 @@ def _facts(facts: Iterable[tuple[str, str]]) -> str:
     return rows and f"<dl>{rows}</dl>"
 
 
-def _tally(counts: Counts) -> str:
+def _tally(counts: Counts, *, known: bool) -> str:
     parts = (
         ("added", "+", counts.added),
         ("modified", "~", counts.modified),
@@ -158,7 +158,9 @@ def _tally(counts: Counts) -> str:
     tally = " ".join(
         f'<b class="{name}">{sign}{count:,}</b>' for name, sign, count in parts if count
     )
-    return tally or '<span class="muted">no changes</span>'
+    return (
+        tally or f'<span class="muted">{"no changes" if known else wording.UNKNOWN_CHANGE}</span>'
+    )
 
 
 def _time(time: datetime, date: str) -> str:

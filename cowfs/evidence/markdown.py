@@ -42,7 +42,8 @@ def _blocks(report: Report) -> Iterator[str]:
         yield _facts([("time", wording.moment(back.time)), *wording.rollback(back)])
     yield "None." * (not report.rollbacks)
     yield "## Net change"
-    yield f"From {_code(report.start)} to {_code(report.end)}: {_tally(report.counts)}."
+    net = _tally(report.counts, known=wording.knows_net_change(report))
+    yield f"From {_code(report.start)} to {_code(report.end)}: {net}."
     yield "\n".join(map(_path, report.changes))
     yield wording.unlisted(report.counts, report.changes, report.in_caches)
     yield "## This report"
@@ -51,7 +52,8 @@ def _blocks(report: Report) -> Iterator[str]:
 
 def _step(number: int, step: StepRecord) -> Iterator[str]:
     yield f"### {number}. {_code(wording.title(step))}"
-    outcomes = [_tally(step.counts), *(text for text, _ in wording.outcomes(step))]
+    tally = _tally(step.counts, known=not step.dropped)
+    outcomes = [tally, *(text for text, _ in wording.outcomes(step))]
     yield f"Checkpoint {_code(step.id)} at {wording.moment(step.time)}: {'; '.join(outcomes)}."
     yield _facts(wording.step(step))
     for change in step.changes:
@@ -65,7 +67,7 @@ def _test(test: TestRecord) -> Iterator[str]:
     facts = {
         "time": wording.moment(test.time),
         "command": test.command,
-        "exit": test.status,
+        "exit": None if test.returncode is None else str(test.returncode),
         "output": test.output_digest,
     }
     yield _facts((key, value) for key, value in facts.items() if value)
@@ -76,7 +78,9 @@ def _path(change: Change) -> str:
     return f"- {change.change} {_code(change.path)}{' (secret)' * change.secret}"
 
 
-def _tally(counts: Counts) -> str:
+def _tally(counts: Counts, *, known: bool) -> str:
+    if not known:
+        return wording.UNKNOWN_CHANGE
     parts = {"added": counts.added, "modified": counts.modified, "removed": counts.removed}
     return ", ".join(f"{count:,} {word}" for word, count in parts.items() if count) or "no changes"
 

@@ -1,5 +1,6 @@
 """What a report holds. Its text is all valid Unicode: a name's stray bytes are escaped."""
 
+import re
 from datetime import datetime
 from typing import Literal
 
@@ -14,12 +15,14 @@ from cowfs.rows import Checkpoint
 
 Format = Literal["md", "html", "json"]
 FORMATS: tuple[Format, ...] = ("md", "html", "json")
+_STEERS_A_TERMINAL = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+"""The controls and bidirectional overrides that JSON does not have to escape."""
 
 
 class StepRecord(Checkpoint, frozen=True, kw_only=True):
     """A checkpoint, with what it changed."""
 
-    status: int | None
+    returncode: int | None
     """The exit status, if a command produced it."""
     seconds: float | None
     rolled_back: bool
@@ -31,7 +34,7 @@ class StepRecord(Checkpoint, frozen=True, kw_only=True):
 
     @property
     def failed(self) -> bool:
-        return bool(self.status) or self.verified is False or self.meta.get("failed") == "true"
+        return bool(self.returncode) or self.verified is False or self.meta.get("failed") == "true"
 
 
 class TestRecord(Struct, frozen=True, kw_only=True):
@@ -43,7 +46,7 @@ class TestRecord(Struct, frozen=True, kw_only=True):
     time: datetime
     passed: bool
     command: str | None
-    status: str | None
+    returncode: int | None
     output: str | None
     """The end of it, if it was kept."""
     output_digest: str | None
@@ -105,7 +108,8 @@ class Report(Struct, frozen=True, kw_only=True):
 
         check_format(format)
         if format == "json":
-            return msgspec.json.encode(self).decode() + "\n"
+            text = msgspec.json.encode(self).decode()
+            return _STEERS_A_TERMINAL.sub(lambda found: f"\\u{ord(found[0]):04x}", text) + "\n"
         return html.render(self) if format == "html" else markdown.render(self)
 
 

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 
-from cowfs.effects import Effect, Entry
+from cowfs.effects import Effect, JournalEntry
 from cowfs.evidence.baseline import Baseline
 from cowfs.evidence.report import EffectRecord, RollbackRecord
 from cowfs.rows import Checkpoint
@@ -23,7 +23,7 @@ class Runs:
             for key in None, branch:
                 self._starts.setdefault(key, []).append((time, run))
 
-    def of(self, entry: Entry) -> str | None:
+    def of(self, entry: JournalEntry) -> str | None:
         if entry.effect and entry.effect.run:
             return entry.effect.run
         starts = self._starts.get(entry.branch, self._starts[None])
@@ -50,10 +50,12 @@ def ancestry(checkpoints: Mapping[str, Checkpoint], head: str) -> set[str]:
 
 
 def effect_records(
-    effects: Sequence[Effect], entries: Sequence[Entry], ours: Sequence[Entry]
+    effects: Sequence[Effect], entries: Sequence[JournalEntry], ours: Sequence[JournalEntry]
 ) -> list[EffectRecord]:
     """The effects that `ours` touch, each with its whole history."""
-    histories: dict[str, list[Entry]] = {entry.effect.key: [] for entry in ours if entry.effect}
+    histories: dict[str, list[JournalEntry]] = {
+        entry.effect.key: [] for entry in ours if entry.effect
+    }
     for entry in entries:
         if entry.effect and entry.effect.key in histories:
             histories[entry.effect.key].append(entry)
@@ -69,7 +71,7 @@ def effect_records(
     ]
 
 
-def rollbacks(entries: Iterable[Entry]) -> list[RollbackRecord]:
+def rollbacks(entries: Iterable[JournalEntry]) -> list[RollbackRecord]:
     return [
         RollbackRecord(
             action=entry.kind,
@@ -87,7 +89,7 @@ def rollbacks(entries: Iterable[Entry]) -> list[RollbackRecord]:
     ]
 
 
-def cited(entry: Entry) -> str:
+def cited(entry: JournalEntry) -> str:
     return f"{entry.number}:{entry.hash}"
 
 

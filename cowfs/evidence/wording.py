@@ -10,21 +10,24 @@ from cowfs.history.changes import Change, Counts
 
 Facts = Iterator[tuple[str, str]]
 MARKS = {"added": "A", "modified": "M", "removed": "D"}
-_SHOWN_ELSEWHERE = {
-    *("status", "seconds", "failed", notes.TEST, notes.TEST_COMMAND, notes.TEST_STATUS),
-    *(notes.ROLLED_BACK,),
-}
+UNKNOWN_CHANGE = "changes no longer known"
 
 
 def figures(report: Report) -> list[tuple[str, str]]:
-    passed = sum(test.passed for test in report.tests)
+    passed, unknown = sum(test.passed for test in report.tests), ("?", "changed paths")
     return [
         _counted(len(report.steps) + report.earlier_steps, "step"),
         (f"{passed:,} of {len(report.tests):,}", "tests passed"),
         _counted(len(report.effects), "effect"),
         _counted(len(report.rollbacks), "rollback"),
-        _counted(_total(report.counts), "changed path"),
+        _counted(_total(report.counts), "changed path") if knows_net_change(report) else unknown,
     ]
+
+
+def knows_net_change(report: Report) -> bool:
+    """Once gc has dropped either end of a run, its counts are zero for want of files to compare."""
+    start_dropped = report.start == report.baseline.checkpoint and not report.baseline_root
+    return not start_dropped and not any(s.dropped and s.id == report.end for s in report.steps)
 
 
 def baseline(report: Report) -> Facts:
@@ -49,8 +52,8 @@ def title(step: StepRecord) -> str:
 
 def outcomes(step: StepRecord) -> Iterator[tuple[str, str]]:
     """Short verdicts, each with its tone. None holds users' text."""
-    if step.status:
-        yield f"exit {step.status}", "bad"
+    if step.returncode:
+        yield f"exit {step.returncode}", "bad"
     if step.meta.get("failed") == "true":
         yield "raised an exception", "bad"
     if notes.PROTECTED in step.annotations:
@@ -70,8 +73,14 @@ def step(step: StepRecord) -> Facts:
     yield from _given({"branch": branch, "owner": step.owner, "root": step.root})
     yield from _given({"state file": step.state})
     yield from _pairs("external", step.external)
-    for heading, facts in ("meta", step.meta), ("note", step.annotations):
-        yield from _pairs(heading, {k: v for k, v in facts.items() if k not in _SHOWN_ELSEWHERE})
+    # Users may give these keys too, so one is left out only if it is shown in another place.
+    shown = {"status": step.returncode is not None, "seconds": step.seconds is not None}
+    shown["failed"] = step.meta.get("failed") == "true"
+    yield from _pairs("meta", {k: v for k, v in step.meta.items() if not shown.get(k)})
+    tested = notes.TEST in step.annotations
+    shown = dict.fromkeys((notes.TEST, notes.TEST_COMMAND, notes.TEST_STATUS), tested)
+    shown[notes.ROLLED_BACK] = step.rolled_back
+    yield from _pairs("note", {k: v for k, v in step.annotations.items() if not shown.get(k)})
 
 
 def effect(effect: EffectRecord) -> Facts:

@@ -82,6 +82,8 @@ def test_unfinished_work_is_dropped_only_with_consent(plain_ws):
         with pytest.raises(cowfs.Refused, match="unfinished"):
             refused()
     plain_ws.rollback(start, force=True)
+    plain_ws.plan.clear(force=True, dry_run=True)
+    assert plain_ws.plan.show()
     plain_ws.plan.clear(force=True)
     assert plain_ws.plan.show() is None
 
@@ -144,3 +146,11 @@ def test_nothing_loads_the_checker_without_a_plan(plain_ws):
     )
     words = [sys.executable, "-c", script, plain_ws.path]
     assert subprocess.run(words, capture_output=True, check=True).stdout == b"False\n"
+
+
+def test_a_search_that_is_too_large_is_refused_before_the_mount_is_asked(ws, release, monkeypatch):
+    ws.plan.set(release)
+    start = ws.checkpoint("start")
+    monkeypatch.setattr("cowfs.effects.exact.limits.STATES", 1)  # In this process only.
+    with pytest.raises(cowfs.TooLarge):
+        ws.rollback(start, force=True)

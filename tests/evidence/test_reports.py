@@ -137,3 +137,31 @@ def test_an_unknown_run_names_the_known_ones(plain_ws):
     plain_ws.checkpoint(run="job")
     assert "'job'" in cli("report", "--run", "jbo", cwd=plain_ws.path, status=1).stderr
     assert plain_ws.reports() == []
+
+
+def test_no_format_lets_a_control_character_reach_the_terminal(plain_ws):
+    message = "é \x9b31m \u202e \x7f"
+    write(plain_ws.path, {"a": ""})
+    plain_ws.checkpoint(message=message)
+    report = plain_ws.report()
+    for form in "md", "html", "json":
+        assert not set(report.render(form)) & set("\x9b\u202e\x7f")
+    assert json.loads(report.render("json"))["steps"][0]["message"] == message
+
+
+def test_users_facts_are_shown_even_under_names_that_runs_use(plain_ws):
+    write(plain_ws.path, {"a": ""})
+    plain_ws.annotate(plain_ws.checkpoint(meta={"status": "draft"}), status="reviewed")
+    text = plain_ws.report().render()
+    assert "meta: `status=draft`" in text and "note: `status=reviewed`" in text
+
+
+@pytest.mark.parametrize("form", ["md", "html"])
+def test_changes_that_gc_has_dropped_are_not_reported_as_none(plain_ws, form):
+    for name in "abc":
+        write(plain_ws.path, {name: ""})
+        plain_ws.checkpoint(run="job")
+    plain_ws.gc(keep_last=1)
+    text = Page(plain_ws.report("job").render(form)).text
+    assert "no changes" not in text and text.count("changes no longer known") == 3
+    assert "no longer known" not in plain_ws.report().render(form)

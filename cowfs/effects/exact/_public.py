@@ -1,6 +1,6 @@
 """The names that the package offers. It loads them on first use."""
 
-from cowfs.effects.exact.answers import BadProof, BranchSummary, Summary, Verified
+from cowfs.effects.exact.answers import BadProof, BranchSummary, CheckedProof, PlanSummary
 from cowfs.effects.exact.calls import call, permitted
 from cowfs.effects.exact.derive import waived
 from cowfs.effects.exact.edits import certify, checkpoint, edit, set_plan
@@ -27,6 +27,7 @@ __all__ = [
     "Action",
     "BadProof",
     "BranchSummary",
+    "CheckedProof",
     "DeleteBranch",
     "Extend",
     "ForkChoice",
@@ -34,14 +35,13 @@ __all__ = [
     "MergeJoin",
     "MergeSelect",
     "Plan",
+    "PlanSummary",
     "Record",
     "Request",
     "RestoreLive",
     "RestoreReplace",
-    "Summary",
     "TooLarge",
     "Verdict",
-    "Verified",
     "call",
     "certify",
     "checkpoint",

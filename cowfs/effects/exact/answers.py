@@ -16,7 +16,7 @@ class BranchSummary(Struct, frozen=True):
     next: list[str]
 
 
-class Summary(Struct, frozen=True):
+class PlanSummary(Struct, frozen=True):
     """A plan, and how far each branch has come in it."""
 
     owner: str
@@ -40,7 +40,7 @@ class BadProof(Error):
         )
 
 
-class Verified(Struct, frozen=True):
+class CheckedProof(Struct, frozen=True):
     """`record_digest` equals `digest_of(record)` for the record that the proof is about."""
 
     verdict: Literal["accept", "reject"]

@@ -1,7 +1,7 @@
 """What `plan show` tells."""
 
 from cowfs.effects.exact import workflow as tree
-from cowfs.effects.exact.answers import BranchSummary, Summary
+from cowfs.effects.exact.answers import BranchSummary, PlanSummary
 from cowfs.effects.exact.calls import permitted
 from cowfs.effects.exact.contract import finished
 from cowfs.effects.exact.record import Record
@@ -12,8 +12,8 @@ def covers(record: Record, branch: str) -> bool:
     return branch in tree.branches(record)
 
 
-def summarize(record: Record) -> Summary:
-    return Summary(
+def summarize(record: Record) -> PlanSummary:
+    return PlanSummary(
         record.owner,
         record.version,
         record.epoch,

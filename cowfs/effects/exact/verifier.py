@@ -10,14 +10,14 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from cowfs.effects.exact import limits
-from cowfs.effects.exact.answers import BadProof, Verified
+from cowfs.effects.exact.answers import BadProof, CheckedProof
 from cowfs.effects.exact.derive import derive
 from cowfs.effects.exact.proof import BadStates, Certificate, Pair, Rounds, Run
 from cowfs.effects.exact.record import Problem, digest_of
 from cowfs.errors import Error, Invalid
 
 
-def verify(text: str | bytes) -> Verified:
+def verify(text: str | bytes) -> CheckedProof:
     """Check a JSON certificate. Raises BadProof, or Invalid if it is no certificate at all."""
     if len(text) > limits.CERTIFICATE_BYTES:
         raise limits.TooLarge(
@@ -44,7 +44,7 @@ def verify(text: str | bytes) -> Verified:
     _require(safe == (claim.verdict == "accept"), "its proof shows the opposite verdict")
     meaning = "some order of calls keeps" if safe else "no order of calls keeps"
     message = f"The certificate holds: {meaning} every outcome possible within the policy."
-    return Verified(claim.verdict, message, digest_of(claim.record))
+    return CheckedProof(claim.verdict, message, digest_of(claim.record))
 
 
 def _require(condition: bool, reason: str) -> None:
