@@ -36,7 +36,7 @@ def holding(store: Store, workspace: str) -> list[str]:
     return [row.name for row in replicas(store, workspace) if row.pushed_at or row.origin]
 
 
-def purge(store: Store, workspace: str) -> list[str]:
+def purge(store: Store, workspace: str, *, dry_run: bool = False) -> list[str]:
     """Erase from the replicas what the store no longer has. Call it after the local purge.
 
     Returns the names of those that may still hold some of it, and logs the reason for each.
@@ -45,7 +45,7 @@ def purge(store: Store, workspace: str) -> list[str]:
     for row in replicas(store, workspace):
         from cowfs.replica.prune import purge_from
 
-        if reason := purge_from(store, workspace, row):
+        if reason := purge_from(store, workspace, row, dry_run=dry_run):
             logger.warning("The replica %r may still hold purged data. %s", row.name, reason)
             left.append(row.name)
     return left

@@ -54,7 +54,7 @@ def prune(
         return Pruned(name=row.name, dropped_objects=dead, freed_bytes=freed, spared=spared)
 
 
-def purge_from(store: Store, workspace: str, row: ReplicaRow) -> str:
+def purge_from(store: Store, workspace: str, row: ReplicaRow, *, dry_run: bool) -> str:
     """Prune, and give the reason why purged data may remain there, if there is one."""
     try:
         if row.active and (count := _only_there(store, workspace, row)):
@@ -62,13 +62,20 @@ def purge_from(store: Store, workspace: str, row: ReplicaRow) -> str:
                 f"It holds checkpoints that gc has dropped here ({count:,}), and erasing there "
                 f"gives them up. To go ahead, run `cowfs replica prune {row.name}`."
             )
-        if row.active and prune(store, workspace, row).spared:
+        if row.active and _prune_spares(store, workspace, row, dry_run):
             return "A clone's backup builds on it. Purge in that clone too, then prune here."
     except Error as error:
         return f"{error} When that is put right, run `cowfs replica prune {row.name}`."
     if row.origin:
         return "It also holds the workspace that this one was cloned from. Purge there too."
     return ""
+
+
+def _prune_spares(store: Store, workspace: str, row: ReplicaRow, dry_run: bool) -> bool:
+    if not dry_run:
+        return bool(prune(store, workspace, row).spared)
+    with pushing(store, workspace, row, None) as job:
+        return bool(_claimed(job))  # The purge has yet to show which packs it would empty.
 
 
 def _only_there(store: Store, workspace: str, row: ReplicaRow) -> int:
@@ -131,5 +138,21 @@ def _estimate(job: Push) -> Pruned:
     manifest = job.archive.latest()
     runs = manifest.runs if manifest else []
     records = (Record.decode(raw) for run in runs for raw in job.archive.records(run))
-    dead = [record.size for record in records if record.digest not in live]
-    return Pruned(name=job.row.name, dropped_objects=len(dead), freed_bytes=sum(dead))
+    dead = [record for record in records if record.digest not in live]
+    claimed = _claimed(job)
+    # A prune writes every index anew, and every pack that holds anything dead.
+    wasteful = {pack_name(record.pack) for record in dead}
+    listed = {pack_name(pack) for pack in job.archive.packs_of(manifest)} if manifest else set()
+    freeing = {name for name in wasteful - claimed if job.archive.owns(name)}
+    return Pruned(
+        name=job.row.name,
+        dropped_objects=len(dead),
+        freed_bytes=sum(record.size for record in dead if pack_name(record.pack) in freeing),
+        spared=len(claimed - (listed - wasteful)),
+        dry_run=True,
+    )
+
+
+def _claimed(job: Push) -> set[str]:
+    """Our files that the backups of clones build on."""
+    return job.archive.claimed_by_others().intersection(job.archive.own_objects())

@@ -54,6 +54,7 @@ class Pruned(Struct, frozen=True, kw_only=True):
     freed_bytes: int
     spared: int = 0
     """Packs and indexes that had to stay, because a clone's own backup builds on them."""
+    dry_run: bool = False
 
 
 class ReplicaRow(Struct, frozen=True, kw_only=True):

@@ -27,6 +27,7 @@ from cowfs_store.sweep import Marks, compact
 
 _ATTEMPTS = 4
 _ABANDONED_SECONDS = 600
+_CERTIFICATE_SECONDS = 7 * 86400
 _CANDIDATE_BYTES = 64 << 20  # Two million objects. With more, the sweep goes round again.
 
 
@@ -114,6 +115,7 @@ def collect(store: Store, progress: Progress | None = None, *, thorough: bool = 
             f"Nothing was swept, since the catalogue's row {damaged[0]!r} is damaged.",
             hint="Run `cowfs fsck`.",
         )
+    _remove_old_certificates(store)
     store.reserve.make_room()
     marker = _Marker(store, progress)
     marker.mark(roots.catalogued(store))
@@ -155,6 +157,13 @@ def _forget(store: Store, marker: _Marker, unused: bytearray) -> dict[int, int]:
         return packs.sizes(objects.folder)
 
 
+def _remove_old_certificates(store: Store) -> None:
+    for path in store.path.glob("certificates/*.json"):
+        with suppress(FileNotFoundError):
+            if time.time() - path.lstat().st_mtime > _CERTIFICATE_SECONDS:
+                disk.remove(path)
+
+
 def _remove_leftovers(store: Store) -> None:
     """What a crash left of an import, a deletion or a file's replacement."""
     with store.catalogue.reading() as rows:
@@ -164,7 +173,7 @@ def _remove_leftovers(store: Store) -> None:
             for branch in rows.within(workspace.id).values(tables.BRANCH)
         }
     folders = [path for path in store.path.glob("branches/*") if path.name not in known]
-    patterns = (".*.tmp", "settings/.*.tmp", "branches/*/.*.tmp")
+    patterns = (".*.tmp", "settings/.*.tmp", "branches/*/.*.tmp", "certificates/.*.tmp")
     for path in (*folders, *(file for pattern in patterns for file in store.path.glob(pattern))):
         with suppress(FileNotFoundError):
             if time.time() - path.lstat().st_mtime < _ABANDONED_SECONDS:

@@ -11,7 +11,7 @@ from cowfs import settings
 from cowfs.errors import NoSpace, Refused
 from cowfs.history import refs
 from cowfs.mount.plain import Progress
-from cowfs.retention import owners, policy, quota
+from cowfs.retention import output, owners, policy, quota
 from cowfs.retention.collect import collect, reclaimable
 from cowfs.retention.policy import Policy
 from cowfs.rows import Checkpoint
@@ -138,6 +138,7 @@ def _drop(store: Store, workspace: str, choose: Choice) -> list[str]:
             batch = chosen[: _DROPPED_AT_ONCE if store.reserve.spare() < _ROOMY_DISK else None]
             for checkpoint in batch:
                 policy.drop(rows, checkpoint)
+            output.release(rows, {checkpoint.id for checkpoint in batch})
         dropped += [checkpoint.id for checkpoint in batch]
         if len(batch) == len(chosen):
             return dropped

@@ -112,10 +112,10 @@ class Purge:
         trees = [root for root in roots.catalogued(self.store) if root.is_tree]
         ours = dict.fromkeys(root.digest for root in trees if root.workspace == self.workspace)
         if not traces.add_versions(ours, self.path) and earlier is None:
-            raise NotFound(
-                f"No checkpoint has {quoted(self.path)}.",
-                hint="`cowfs log --deleted` lists deleted paths. `cowfs gc` sweeps unsaved data.",
-            )
+            hint = "`cowfs log --deleted` lists deleted paths. `cowfs gc` sweeps unsaved data."
+            if replica.holding(self.store, self.workspace):
+                hint += " A replica still has what gc dropped here, until `cowfs replica prune`."
+            raise NotFound(f"No checkpoint has {quoted(self.path)}.", hint)
         search = traces.copy_search()
         for root in {root.digest for root in trees} if earlier else ():
             tree = SealedTree(self.store.forest, root)
@@ -199,8 +199,8 @@ class Purge:
         if not wanted:
             for name in replica.holding(self.store, self.workspace):
                 self._leave("replica", f"the replica {name!r}", "Purge again with --replicas.")
-        elif not dry_run:
-            for name in replica.purge(self.store, self.workspace):
+        else:
+            for name in replica.purge(self.store, self.workspace, dry_run=dry_run):
                 self._leave("replica", f"the replica {name!r}", "See the warning about it.")
 
     def _leave(self, kind: str, what: str, advice: str) -> None:

@@ -9,6 +9,7 @@ from cowfs.blobs import BLOB
 from cowfs.errors import Busy, Damaged, DeadMount
 from cowfs.mount import channel
 from cowfs.mount.service import SOCKET, Held, Holdings
+from cowfs.retention import output
 from cowfs_store.chunks import Digest
 from cowfs_store.database import verified
 from cowfs_store.store import Store
@@ -36,7 +37,12 @@ def catalogued(store: Store, without: Collection[str] = ()) -> list[Root]:
             found += [
                 Root(b.root, True, owner, "branch", b.name) for b in rows.values(tables.BRANCH)
             ]
-            found += [Root(bytes.fromhex(at), False, owner, kind) for at, kind in rows.items(BLOB)]
+            going = output.unneeded(rows, without)
+            found += [
+                Root(bytes.fromhex(at), False, owner, kind)
+                for at, kind in rows.items(BLOB)
+                if at not in going
+            ]
             for key, row in rows.items(tables.CHECKPOINT):
                 if row.root and key not in without:
                     found.append(Root(bytes.fromhex(row.root), True, owner, "checkpoint", key))

@@ -170,3 +170,36 @@ def test_a_row_with_the_longest_key_is_carried(plain_ws, folder_url, add_replica
     assert plain_ws.replicas.push().rows == 2
     with clone(folder_url)._rows() as rows:
         assert rows.values(table) == [1, 2]
+
+
+def test_purge_says_when_a_replica_keeps_what_gc_dropped(plain_ws, folder_url, add_replica):
+    add_replica(plain_ws, folder_url)
+    for name in "token", "later":
+        write(plain_ws.path, {name: "dummy " + name})
+        plain_ws.checkpoint()
+        (plain_ws.path / name).unlink()
+    plain_ws.checkpoint()
+    plain_ws.replicas.push()
+    plain_ws.gc(keep_last=2)
+    with pytest.raises(cowfs.NotFound) as missing:
+        plain_ws.purge("token", replicas=True)
+    assert "cowfs replica prune" in missing.value.hint
+    for dry_run in True, False:
+        remaining = plain_ws.purge("later", replicas=True, dry_run=dry_run).remaining
+        assert [remnant.kind for remnant in remaining] == ["replica"]
+
+
+def test_a_dry_prune_knows_what_a_clones_backup_builds_on(plain_ws, folder_url, add_replica, clone):
+    write(plain_ws.path, {"big": random.Random(4).randbytes(100_000)})
+    plain_ws.checkpoint()
+    add_replica(plain_ws, folder_url)
+    plain_ws.replicas.push()
+    add_replica(copy := clone(folder_url), folder_url)
+    copy.replicas.push()
+    (plain_ws.path / "big").unlink()
+    plain_ws.checkpoint()
+    plain_ws.replicas.push()
+    plain_ws.gc(keep_last=1)
+    dry, real = (plain_ws.replicas.prune(dry_run=flag) for flag in (True, False))
+    assert (dry.dry_run, real.dry_run) == (True, False)
+    assert dry.spared == real.spared > 0 and dry.freed_bytes < 10_000

@@ -335,3 +335,29 @@ def test_at_the_quota_writes_fail_until_files_are_deleted_and_collected(ws, proj
     assert "No space" in sh("head -c 40M /dev/urandom > big", project, check=False).stderr
     sh("cowfs checkpoint; rm big; cowfs checkpoint; cowfs gc --keep-last 1", project)
     sh("head -c 5M /dev/urandom > smaller", project)
+
+
+def test_a_tests_output_goes_with_the_last_checkpoint_that_it_belongs_to(plain_ws):
+    ws, own, shared = plain_ws, noise(1), noise(2)
+    for name, outputs in ("old", [own, shared]), ("middle", []), ("new", [shared]):
+        (ws.path / name).touch()
+        taken = ws.checkpoint(run="job")
+        for output in outputs:
+            ws._note(taken, {"test": "failed"}, output)
+    promised = ws.gc(keep_last=1, dry_run=True).freed_bytes
+    ws.gc(keep_last=1)
+    objects = ws._store.objects
+    assert promised > len(own) and not objects.has(address(own))
+    tests = ws.report("job").tests
+    assert [test.output_digest for test in tests] == [None, None, address(shared).hex()]
+    assert objects.get(address(shared)) == shared and ws.fsck().ok
+
+
+def test_certificates_are_kept_for_a_week(plain_ws):
+    folder = plain_ws.store / "certificates"
+    folder.mkdir()
+    sh("touch -d '8 days ago' a.json; touch -d '6 days ago' b.json", folder)
+    plain_ws.gc(dry_run=True)
+    assert len(os.listdir(folder)) == 2
+    plain_ws.gc()
+    assert os.listdir(folder) == ["b.json"]
