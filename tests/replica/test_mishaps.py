@@ -12,10 +12,7 @@ import pytest
 
 import cowfs
 from cowfs_store.replica.archive import Archive
-from support import AS_NOBODY, NOBODY, texts, write
-
-CHECKOUT = Path(__file__).parents[2]
-PYTHON = Path(sys._base_executable).resolve().relative_to(Path(sys.base_prefix).resolve())
+from support import NOBODY, ordinary_user, texts, write
 
 
 def flip(store, content):
@@ -195,7 +192,7 @@ def test_another_user_can_work_in_a_clone(flags, plain_ws):
     write(plain_ws.path, {"d/a": "two"})
     plain_ws.checkpoint("second")
     script = f"""
-        cowfs() {{ ~/own/python/{PYTHON} -c 'from cowfs_cli.entry import main; main()' "$@"; }}
+        cowfs() {{ "$PYTHON" -c 'from cowfs_cli.entry import main; main()' "$@"; }}
         trap 'cd; fusermount3 -uz c' EXIT
         cowfs clone replica c {flags} >&2 && cd c
         cowfs diff second >&2; cat d/a; echo more >> d/a; mkdir d/new
@@ -206,22 +203,5 @@ def test_another_user_can_work_in_a_clone(flags, plain_ws):
     with tempfile.TemporaryDirectory() as home:
         plain_ws.replicas.add("open", Path(home, "replica"), encrypt=False)
         plain_ws.replicas.push()
-        for package in "cowfs", "cli/cowfs_cli", "store/cowfs_store":
-            shutil.copytree(CHECKOUT / package, Path(home, "code", Path(package).name))
         subprocess.check_call(["chown", "-R", f"{NOBODY}:{NOBODY}", home])
-        private = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
-        done = subprocess.run(
-            [*private, "bash", "-ec", AS_NOBODY, home, script],
-            cwd=home,
-            env={
-                "HOME": home,
-                "COWFS_HOME": f"{home}/store",
-                "PATH": os.defpath,
-                "PYTHONPATH": f"{home}/code:{home}/own/libraries",
-                "LD_LIBRARY_PATH": f"{home}/own/python/lib",
-            },
-            capture_output=True,
-            text=True,
-            timeout=60,
-        )
-    assert (done.returncode, done.stdout) == (0, "twoone"), done.stderr
+        assert ordinary_user(home).sh(script, home).stdout == "twoone"
