@@ -112,7 +112,7 @@ def prune(context: Context, name: str | None, dry_run: bool) -> None:
     """Delete from a replica the history that gc or purge has removed here."""
 
     def show(done: "cowfs.Pruned") -> None:
-        freed = f"{'Would free' if dry_run else 'Freed'} {size(done.freed_bytes)} in "
+        freed = f"{'Would free about' if dry_run else 'Freed'} {size(done.freed_bytes)} in "
         say(freed, (done.name, "bold"), f": {counted(done.dropped_objects, 'object')} unused.")
         if done.spared:
             say(f"Kept {counted(done.spared, 'file')} that the backups of clones build on.")
