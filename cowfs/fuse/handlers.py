@@ -13,11 +13,14 @@ from time import time_ns
 
 from cowfs.fuse import protocol as p
 from cowfs.fuse.protocol import BODY
+from cowfs.tree.ahead import ReadAhead
 from cowfs.tree.filesystem import Filesystem, refusal, without_privileges
 from cowfs.tree.inode import MAX_NAME, Inode, Link, clamp_time
 from cowfs.tree.nodes import INODE_BITS
+from cowfs_store.disk import Bytes
 
-Handler = Callable[[int, int, int], bytes | None]
+Reply = bytes | list[Bytes] | None
+Handler = Callable[[int, int, int], Reply]
 """From a request's unique id, node and size to its reply. The request lies in `buffer`."""
 
 
@@ -31,8 +34,7 @@ class Handlers:
         """Names that a rollback has changed, and that the kernel may still have cached."""
         self.moved: set[Link] = set()
         """Where renames have carried such names meanwhile."""
-        self.newly_read = 0
-        """The node whose start the last request read."""
+        self.ahead = ReadAhead(files)
         self.mapped_writes = 0
         self.lost_mapped_write: OSError | None = None
         self.table: dict[int, Handler] = {
@@ -201,11 +203,9 @@ class Handlers:
 
     # Content
 
-    def read(self, unique: int, node: int, size: int) -> bytes:
+    def read(self, unique: int, node: int, size: int) -> list[Bytes]:
         offset, length, _ = p.IO_IN.unpack_from(self.buffer, BODY)
-        if not offset:
-            self.newly_read = node
-        return p.reply(unique, self.files.read(node, offset, length))
+        return p.gathered_reply(unique, self.ahead.read(node, offset, length))
 
     def write(self, unique: int, node: int, size: int) -> bytes:
         offset, length, flags = p.IO_IN.unpack_from(self.buffer, BODY)
@@ -215,7 +215,7 @@ class Handlers:
         else:
             if flags & p.WRITE_KILL_PRIVILEGES:
                 self.files.drop_privileges(node)
-            self.files.write(node, offset, data)
+            self.files.begin_write(node, offset, data)
         return p.size_reply(unique, length)
 
     def fsync(self, unique: int, node: int, size: int) -> bytes:

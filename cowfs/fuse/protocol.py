@@ -4,6 +4,7 @@ from stat import S_IFDIR
 from struct import Struct
 
 from cowfs.tree.inode import TYPE_BITS, Inode
+from cowfs_store.disk import Bytes
 
 MAJOR, MINOR, OLDEST_MINOR = 7, 38, 23
 MAX_WRITE = 1 << 20
@@ -68,11 +69,18 @@ _DIRENT = Struct("<QQII")
 _NO_ENTRY = bytes(_ENTRY.size)
 _ABSENT_REPLY = Struct("<IiQ16xQ104x")
 _BLOCK_SIZE = 4096
+_MAX_PARTS = 1024  # IOV_MAX
 _NANO = 1_000_000_000
 
 
 def reply(unique: int, body: bytes = b"") -> bytes:
     return REPLY.pack(16 + len(body), 0, unique) + body
+
+
+def gathered_reply(unique: int, parts: list[Bytes]) -> list[Bytes]:
+    """For `writev`, which saves joining them."""
+    header = REPLY.pack(16 + sum(map(len, parts)), 0, unique)
+    return [header, *parts] if len(parts) < _MAX_PARTS else [header, b"".join(parts)]
 
 
 def failure(unique: int, code: int) -> bytes:

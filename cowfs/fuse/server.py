@@ -1,30 +1,22 @@
 """The request loop: one thread, one request at a time, and the one place that makes errnos."""
 
 import errno
-import io
 import logging
 import os
-import select
 import threading
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from time import perf_counter
 from typing import Protocol
 
 from cowfs.errors import Error, NoSpace
 from cowfs.fuse import protocol as p
 from cowfs.fuse.handlers import Handlers
+from cowfs.fuse.inbox import Inbox
 from cowfs.text import quoted
-from cowfs.tree.ahead import ReadAhead
 from cowfs.tree.branch import LiveBranch
 
 logger = logging.getLogger("cowfs")
-
-_SPIN = 100e-6
-"""A sleeping server takes longer to wake than the next request of a busy program takes to come."""
-_DISPLACED, _REST = 1e-3, 10
-"""Losing the CPU for so long in a spin means that others need it: rest for a multiple of that."""
 
 
 class Pace(Protocol):
@@ -48,28 +40,22 @@ class Server:
         """
         self.thread = 0
         """The ident of the thread that serves."""
-        self._crowded_until = 0.0
-        self._cured: deque[bytes] = deque()
-        self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._events = select.poll()
-        for source in device, self._bell:
-            self._events.register(source, select.POLLIN)
+        self._inbox = Inbox(device, self.handlers.buffer)
 
     def serve(self) -> None:
         """Answer requests until the filesystem is unmounted."""
         device, lock, log, pace = self.device, self.branch.lock, self.branch.log, self.pace
-        buffer, table, requests = self.handlers.buffer, self.handlers.table, self.requests
-        handlers, ahead, cured = self.handlers, ReadAhead(self.branch.files), self._cured
-        wait, receive = self._wait, io.FileIO(device, closefd=False).readinto
-        unpack, write = p.REQUEST.unpack_from, os.write
-        os.set_blocking(device, False)
+        handlers, files, inbox = self.handlers, self.branch.files, self._inbox
+        buffer, table, requests = handlers.buffer, handlers.table, self.requests
+        take, unpack, write, writev = inbox.take, p.REQUEST.unpack_from, os.write, os.writev
+        ahead = handlers.ahead
         self.thread = threading.get_ident()
         while True:
+            while ahead.is_due and inbox.is_empty():
+                with lock:
+                    ahead.step()
             try:
-                if cured:
-                    request = cured.popleft()
-                    buffer[: len(request)] = request
-                elif not wait() or not receive(buffer):
+                if not take():
                     continue
             except FileNotFoundError:  # The caller was interrupted.
                 continue
@@ -88,34 +74,22 @@ class Server:
                     )
                 except Exception as error:
                     reply = self._failed(error)
-                if reply:
-                    try:
+                try:
+                    if isinstance(reply, bytes):
                         write(device, reply)
-                    except OSError as error:
-                        self._reply_refused(error, opcode)
-                if handlers.newly_read:
-                    ahead.after(handlers.newly_read)
-                    handlers.newly_read = 0
+                    elif reply:
+                        writev(device, reply)
+                except OSError as error:
+                    self._reply_refused(error, opcode)
+                if files.unfinished:  # It is done while the writer wakes up.
+                    files.finish_write()
             if log.position >= pace.watermark:
                 pace.keep_pace()
-
-    def _wait(self) -> bool:
-        """Whether the kernel has a request. Reading to find out would cost an exception."""
-        poll, now = self._events.poll, perf_counter()
-        deadline = now + _SPIN if now > self._crowded_until else now
-        while not (events := poll(0 if now < deadline else None)):
-            before, now = now, perf_counter()
-            if now - before > _DISPLACED:
-                self._crowded_until = now + _REST * (now - before)
-        if events[-1][0] == self._bell:
-            os.eventfd_read(self._bell)
-            return False
-        return True
 
     def _failed(self, error: Exception) -> bytes | None:
         size, opcode, unique, node = p.REQUEST.unpack_from(self.handlers.buffer)
         if job := self.defer(error):
-            request = self.handlers.buffer[:size]
+            request = self._inbox.set_aside(size)
             threading.Thread(target=self._cure, args=(job, request), daemon=True).start()
             return None
         return self._failure(error, opcode, unique, node)
@@ -128,9 +102,8 @@ class Server:
             cause = error if isinstance(error, Error) else Error(repr(error))
             with self.branch.lock, suppress(OSError):
                 os.write(self.device, self._failure(cause, opcode, unique, node) or b"")
-        else:
-            self._cured.append(request)
-            os.eventfd_write(self._bell, 1)
+            request = b""
+        self._inbox.put_back(request)
 
     def _failure(self, error: Exception, opcode: int, unique: int, node: int) -> bytes | None:
         code = errno.EIO

@@ -13,7 +13,7 @@ from stat import S_IFDIR, S_IFLNK
 
 from cowfs.fuse import protocol as p
 from cowfs.fuse.events import DOOR, Event
-from cowfs.fuse.handlers import Handler, Handlers
+from cowfs.fuse.handlers import Handler, Handlers, Reply
 from cowfs.fuse.protocol import BODY
 from cowfs.fuse.server import Server
 from cowfs.tree.extents import Writes
@@ -100,7 +100,7 @@ def staged(server: Server, actor: int, door: bytes) -> Iterator[Stage]:
     usual = {opcode: table[opcode] for opcode in stage.table}
 
     def by_caller(opcode: int) -> Handler:
-        def handle(unique: int, node: int, size: int) -> bytes | None:
+        def handle(unique: int, node: int, size: int) -> Reply:
             acting = p.CALLER.unpack_from(buffer, p.CALLER_AT)[2] == actor
             return (stage.table if acting else usual)[opcode](unique, node, size)
 

@@ -11,7 +11,7 @@ from cowfs.mount.service import Seal, State
 from cowfs.retention import owners
 from cowfs.rows import BranchRow, WorkspaceRow
 from cowfs.text import printable, quoted
-from cowfs.tree import log
+from cowfs.tree import segments
 from cowfs.tree.layer import Layer
 from cowfs.tree.records import Mark, Scratch, Write
 from cowfs.tree.sealed import SealedTree
@@ -21,10 +21,10 @@ from cowfs_store.store import Store
 def check(store: Store, workspace: WorkspaceRow, branch: BranchRow) -> Iterator[Problem]:
     folder = tables.branch_folder(store, branch)
     # In this order, a mount that seals meanwhile cannot make a sound log look short.
-    durable = log.synced_position(folder)
+    durable = segments.synced_position(folder)
     while True:
         with suppress(FileNotFoundError):
-            segments = log.open_segments(folder)
+            log = segments.open_segments(folder)
             break
     try:
         with store.catalogue.reading(workspace.id) as rows:
@@ -34,13 +34,13 @@ def check(store: Store, workspace: WorkspaceRow, branch: BranchRow) -> Iterator[
     if now.id != branch.id:
         return
     end, rotten = now.sealed, set()
-    for record, payload, end in log.read_entries(segments, now.sealed):
+    for record, payload, end in segments.read_entries(log, now.sealed):
         if isinstance(record, Write) and payload and end <= durable:
             try:
                 payload.read()
             except (Damaged, OSError):
                 rotten.add(record.ino)
-    for path in _paths(store, now, segments, rotten) if rotten else ():
+    for path in _paths(store, now, log, rotten) if rotten else ():
         yield Problem(
             kind="file",
             message=f"Data recently written to {quoted(path)} is damaged in the log.",
@@ -59,13 +59,13 @@ def check(store: Store, workspace: WorkspaceRow, branch: BranchRow) -> Iterator[
 
 
 def _paths(
-    store: Store, branch: BranchRow, segments: list[log.Segment], inodes: set[int]
+    store: Store, branch: BranchRow, log: list[segments.Segment], inodes: set[int]
 ) -> list[bytes]:
     """Each inode's last name in the log."""
     layer = Layer(SealedTree(store.forest, branch.root), branch.next_inode)
     names = {ino: b"inode %d" % ino for ino in inodes}
     with suppress(Damaged):
-        for record, payload, _ in log.read_entries(segments, branch.sealed):
+        for record, payload, _ in segments.read_entries(log, branch.sealed):
             if not isinstance(record, Mark | Scratch):
                 layer.apply(record, payload)
         for ino in inodes:
@@ -103,7 +103,7 @@ def _salvage(store: Store, access: Access) -> Iterator[str]:
             return
         with store.catalogue.reading(access.workspace) as rows:
             sealed = tables.get_branch(rows, access.name).sealed
-        if set_aside := log.salvage(access.home, sealed):
+        if set_aside := segments.salvage(access.home, sealed):
             with access.local(None, scan=False) as owner:
                 owner.ask(Seal(compact=True), State)
             yield (

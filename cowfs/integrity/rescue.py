@@ -11,10 +11,10 @@ from cowfs.history import refs
 from cowfs.mount.owner import Access
 from cowfs.rows import Checkpoint, Label
 from cowfs.text import quoted
-from cowfs.tree import log
 from cowfs.tree.branch import LiveBranch
 from cowfs.tree.inode import ROOT
 from cowfs.tree.sealed import SealedTree
+from cowfs.tree.segments import synced_position
 from cowfs_store import disk
 from cowfs_store.store import Store
 
@@ -32,7 +32,7 @@ def rescue(store: Store, access: Access, unsound: set[str]) -> Iterator[str]:
             return
         segments = sorted(access.home.glob("*.log"))
         ends = [int(path.stem, 16) + path.stat().st_size for path in segments]
-        end = max(row.sealed, log.synced_position(access.home), *ends)
+        end = max(row.sealed, synced_position(access.home), *ends)
         # Copied before the commit, after which the branch's next owner deletes the segments.
         for path in segments:
             disk.replace(path.with_suffix(".damaged"), path.read_bytes())

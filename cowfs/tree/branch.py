@@ -14,7 +14,7 @@ from cowfs.errors import Damaged, Error
 from cowfs.rows import BranchRow, Checkpoint, Label
 from cowfs.tree.filesystem import Filesystem
 from cowfs.tree.layer import Layer
-from cowfs.tree.log import Log, open_segments, read_entries
+from cowfs.tree.log import Log
 from cowfs.tree.records import Mark, Scratch
 from cowfs.tree.seal import seal
 from cowfs.tree.sealed import SealedTree
@@ -214,7 +214,7 @@ class LiveBranch:
         """A live layer for `base`, when none was begun at its position."""
         with self.store.catalogue.reading(self.workspace) as rows:
             layer = Layer(base, tables.get_branch(rows, self.name).next_inode)
-        for entry in read_entries(open_segments(self.folder), position):
+        for entry in self.log.entries(position):
             position = entry.end
             if not isinstance(entry.record, Mark | Scratch):
                 layer.apply(entry.record, entry.payload)

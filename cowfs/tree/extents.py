@@ -1,17 +1,20 @@
 """File content as ranges that point into chunks or into the log."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from operator import itemgetter
 from typing import NamedTuple
 
 from cowfs.errors import Damaged
-from cowfs.tree.log import Payload
+from cowfs.tree.segments import Payload
 from cowfs_store.chunks import Digest
+from cowfs_store.disk import Bytes
 from cowfs_store.objects import Objects
 
 LOST = bytes(32)
 """Stands for bytes that were damaged before they were sealed. No object has this address."""
+_AT_ONCE = 128  # Bounds the memory that a read of many scraps takes.
+_NOTHING: Mapping[Digest, Bytes] = {}
 
 
 class Chunk(NamedTuple):
@@ -77,22 +80,16 @@ class Reader:
 
     def __init__(self, objects: Objects) -> None:
         self.objects = objects
-        self._last: tuple[Source, bytes] = (None, b"")
-        self._prepared: dict[Source, bytes] = {}
+        self._last: tuple[Source, Bytes] = (None, b"")
 
-    def prepare(self, extents: Iterable[Extent]) -> None:
-        """Decode the chunks of a read that is expected next."""
-        chunks = (source for _, _, source, _ in extents if isinstance(source, Chunk))
-        self._prepared = {chunk: self.objects.get(chunk.digest) for chunk in chunks}
-
-    def piece(self, extent: Extent) -> bytes:
+    def piece(self, extent: Extent, at_hand: Mapping[Digest, Bytes] = _NOTHING) -> Bytes:
         start, end, source, skip = extent
         if source is None:
             return bytes(end - start)
         cached, data = self._last
         if cached != source:
             if isinstance(source, Chunk):
-                data = self._prepared.pop(source, b"") or self.objects.get(source.digest)
+                data = at_hand.get(source.digest) or self.objects.get(source.digest)
             else:
                 data = source.read()
             self._last = source, data
@@ -100,17 +97,28 @@ class Reader:
             raise Damaged("A file's extent is longer than its chunk.")
         return data[skip : skip + end - start]
 
-    def read(self, extents: Iterable[Extent], start: int, end: int) -> bytes:
+    def pieces(self, extents: Iterable[Extent], start: int, end: int) -> list[Bytes]:
         """The bytes from `start` to `end`, with zeros between the extents."""
-        parts = []
+        extents = list(extents)
+        # The chunk that a sequential read begins in the middle of is the last one fetched.
+        chunks = [
+            source.digest
+            for _, _, source, skip in extents
+            if isinstance(source, Chunk) and not skip
+        ]
+        at_hand = self.objects.at_hand(chunks[:_AT_ONCE]) if len(chunks) > 1 else _NOTHING
+        parts: list[Bytes] = []
         for extent in extents:
             if extent[0] > start:
                 parts.append(bytes(extent[0] - start))
-            parts.append(self.piece(extent))
+            parts.append(self.piece(extent, at_hand))
             start = extent[1]
         if end > start:
             parts.append(bytes(end - start))
-        return b"".join(parts)
+        return parts
+
+    def read(self, extents: Iterable[Extent], start: int, end: int) -> bytes:
+        return b"".join(self.pieces(extents, start, end))
 
     def release(self) -> None:
         """Let go of the last source, which may be all that keeps a deleted log segment open."""

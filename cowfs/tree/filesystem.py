@@ -16,6 +16,7 @@ from cowfs.tree.layer import Layer
 from cowfs.tree.log import Log
 from cowfs.tree.nodes import INODE_MASK, Nodes
 from cowfs.tree.sealed import Listed, SealedTree
+from cowfs.tree.segments import Payload
 from cowfs_store.disk import Bytes
 
 RENAME_NOREPLACE, RENAME_EXCHANGE = 1, 2
@@ -49,12 +50,14 @@ class Filesystem:
         """The log position up to which there is known to be room."""
         self.admit: Callable[[int], None] = lambda size: None
         """Asked before that is passed. It raises ENOSPC, or moves `admitted` on."""
+        self.unfinished: tuple[records.Write, Payload | None] | None = None
         self._orphans = self.nodes.orphans.inodes
 
     # Reading
 
     def inode(self, node: int) -> Inode:
-        inode = self._orphans.get(node) or self.layer.find(node & INODE_MASK)
+        layer, ino = self.layer, node & INODE_MASK
+        inode = self._orphans.get(node) or layer.inodes.get(ino) or layer.find(ino)
         if inode is None:
             raise refusal(errno.ESTALE)
         return inode
@@ -71,11 +74,14 @@ class Filesystem:
         return iter(()) if node in self._orphans else self.layer.listing(node & INODE_MASK, after)
 
     def read(self, node: int, offset: int, size: int) -> bytes:
+        return b"".join(self.read_pieces(node, offset, size))
+
+    def read_pieces(self, node: int, offset: int, size: int) -> list[Bytes]:
         inode = self.inode(node)
         end = min(offset + size, inode.size)
         if offset >= end:
-            return b""
-        return self.reader.read(self._home(node).extents(inode.ino, offset, end), offset, end)
+            return []
+        return self.reader.pieces(self._home(node).extents(inode.ino, offset, end), offset, end)
 
     def seek(self, node: int, offset: int, whence: int) -> int:
         """SEEK_DATA and SEEK_HOLE."""
@@ -198,7 +204,7 @@ class Filesystem:
 
     def drop_privileges(self, node: int) -> None:
         mode = self.inode(node).mode
-        if without_privileges(mode) != mode:
+        if mode & (S_ISUID | S_ISGID) and without_privileges(mode) != mode:
             self.set_attributes(node, without_privileges(mode))
 
     def get_xattr(self, node: int, name: bytes) -> bytes | None:
@@ -230,6 +236,30 @@ class Filesystem:
             self._require_file(inode)
         if data:
             self._change(node, records.Write(inode.ino, offset, time_ns()), data)
+
+    def begin_write(self, node: int, offset: int, data: Bytes) -> None:
+        """`write`, up to the point from which it cannot fail or be lost.
+
+        The caller may report success, and must then `finish_write` before it lets go of the lock.
+        """
+        log, inode = self.log, self.layer.inodes.get(node & INODE_MASK)
+        if (
+            inode is None
+            or inode.mode & TYPE_BITS != S_IFREG
+            or node in self._orphans
+            or self.read_only
+            or not 0 < len(data) < self.admitted - log.position
+        ):
+            self.write(node, offset, data)
+        else:
+            record = records.Write(inode.ino, offset, time_ns())
+            self.unfinished = record, log.append(record, data)
+
+    def finish_write(self) -> None:
+        if self.unfinished:
+            self.layer.apply(*self.unfinished)
+            self.unfinished = None
+            self.changes += 1
 
     def allocate(self, node: int, offset: int, length: int, mode: int) -> None:
         """fallocate. No space is set aside: every write of a copy-on-write file needs new space."""

@@ -12,6 +12,7 @@ from cowfs.tree.layer import Layer
 from cowfs.tree.sealed import SealedTree
 from cowfs_store.btree import Update
 from cowfs_store.chunks import MAX_CHUNK, MIN_CHUNK, cut
+from cowfs_store.disk import Bytes
 from cowfs_store.objects import Objects
 
 logger = logging.getLogger("cowfs")
@@ -115,7 +116,7 @@ def _store_run(run: list[Extent], reader: Reader) -> Iterator[tuple[int, Chunk]]
     remaining = iter(run)
     damaged: list[Extent] = []
 
-    def intact() -> Iterator[bytes]:
+    def intact() -> Iterator[Bytes]:
         for extent in remaining:
             try:
                 yield reader.piece(extent)
@@ -139,7 +140,7 @@ def _store_run(run: list[Extent], reader: Reader) -> Iterator[tuple[int, Chunk]]
 
 
 def store_blocks(
-    objects: Objects, offset: int, blocks: Iterable[bytes]
+    objects: Objects, offset: int, blocks: Iterable[Bytes]
 ) -> Iterator[tuple[int, Chunk]]:
     """Cut and store a stream that begins at `offset` of its file."""
     for data in cut(blocks):

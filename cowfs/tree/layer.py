@@ -14,8 +14,8 @@ from cowfs.errors import Damaged
 from cowfs.tree import records
 from cowfs.tree.extents import Chunk, Extent, Writes
 from cowfs.tree.inode import TYPE_BITS, Inode, cookie
-from cowfs.tree.log import Payload
 from cowfs.tree.sealed import Listed, SealedTree
+from cowfs.tree.segments import Payload
 
 
 class Layer:
@@ -144,12 +144,13 @@ class Layer:
 
     def lay(self, inode: Inode, extent: Extent) -> None:
         """Put data, or a hole, over a range of a file, which grows to hold it."""
-        self.content(inode).add(extent)
+        (self.writes.get(inode.ino) or self.content(inode)).add(extent)
         start, end, source, _ = extent
         if end > inode.size:
             inode.size = end
         if source is not None:
-            inode.allocated = min(inode.size, inode.allocated + end - start)
+            allocated = inode.allocated + end - start
+            inode.allocated = allocated if allocated < inode.size else inode.size
 
     # Records. Each loads all that it needs before it changes anything, since loading can fail.
 
@@ -207,7 +208,7 @@ class Layer:
         inode.xattrs, inode.ctime = tuple(xattrs), record.time
 
     def _write(self, record: records.Write, payload: Payload) -> None:
-        inode = self.own(record.ino)
+        inode = self.inodes.get(record.ino) or self.own(record.ino)
         self.lay(inode, (record.offset, record.offset + payload.size, payload, 0))
         inode.mtime = inode.ctime = record.time
 

@@ -1,167 +1,41 @@
-"""A branch's log: every change, appended before the kernel gets its reply.
-
-A position counts bytes from the branch's birth. The log is a folder of segments, each named
-by the position of its first byte.
-"""
+"""A branch's log: every change, appended before the kernel gets its reply."""
 
 import errno
 import os
-import struct
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
-import msgspec
 from xxhash import xxh3_64_intdigest
 
 from cowfs.errors import Damaged
-from cowfs.tree import records
-from cowfs.tree.records import Record
+from cowfs.tree import buffer
+from cowfs.tree.buffer import Buffer
+from cowfs.tree.records import Record, encode
+from cowfs.tree.segments import (
+    CHECKSUM,
+    MAGIC,
+    MAX_PAYLOAD,
+    MAX_RECORD,
+    SIZES,
+    Entry,
+    Payload,
+    Segment,
+    marker,
+    open_segments,
+    read_entries,
+    salt_of,
+    synced_position,
+)
 from cowfs_store import disk
 from cowfs_store.disk import Bytes
 
-MAGIC = b"cowlog1\n"
 FULL_SEGMENT = 64 << 20
-MAX_RECORD = 4 << 20
-MAX_PAYLOAD = 16 << 20
-
-_CHECKSUM = struct.Struct("<Q")
-_SIZES = struct.Struct("<IIQ")  # record size, payload size, payload checksum
-_HEADER = struct.Struct("<QIIQ")
-_SYNCED = struct.Struct("<QQ")
+BURST = 32
+"""After so many appends with no sync between them, the next go through the buffer."""
+_PATIENCE = 10_000  # Appends until a buffer that could not be had is tried again.
 _BLOCK = 1 << 20
-
-
-class Segment:
-    """Stays readable after it is deleted, for as long as a payload refers to it."""
-
-    def __init__(self, path: Path, fd: int) -> None:
-        self.fd = fd
-        self.path = path
-        self.start = int(path.stem, 16)
-
-    def __del__(self) -> None:
-        os.close(self.fd)
-
-
-class Payload(NamedTuple):
-    """The data of one write."""
-
-    segment: Segment
-    offset: int
-    size: int
-    checksum: int
-
-    def read(self) -> bytes:
-        data = disk.read(self.segment.fd, self.size, self.offset)
-        if xxh3_64_intdigest(data) != self.checksum:
-            raise Damaged(f"Data at byte {self.offset} of {self.segment.path} is damaged.")
-        return data
-
-
-class Entry(NamedTuple):
-    record: Record
-    payload: Payload | None
-    end: int
-
-
-def open_segments(folder: Path) -> list[Segment]:
-    return [Segment(path, os.open(path, os.O_RDWR)) for path in sorted(folder.glob("*.log"))]
-
-
-def _salt(folder: Path) -> int:
-    # Checksums depend on the branch and the position, so no file content can pass for a record.
-    return xxh3_64_intdigest(folder.name.encode())
-
-
-def read_entries(segments: list[Segment], position: int) -> Iterator[Entry]:
-    """The intact records from `position` on, up to the first gap. Payloads are not checked."""
-    for index, segment in enumerate(segments):
-        if index + 1 < len(segments) and segments[index + 1].start <= position:
-            continue
-        if segment.start > position or disk.read(segment.fd, len(MAGIC), 0) != MAGIC:
-            return
-        for entry in _read_segment(segment, max(position - segment.start, len(MAGIC))):
-            position = entry.end
-            yield entry
-
-
-def _read_segment(segment: Segment, offset: int) -> Iterator[Entry]:
-    salt = _salt(segment.path.parent)
-    window, window_start = b"", offset
-    while True:
-        at = offset - window_start
-        if at + _HEADER.size > len(window):
-            window, window_start, at = disk.read(segment.fd, 16 << 10, offset), offset, 0
-            if len(window) < _HEADER.size:
-                return
-        checksum, size, payload_size, payload_checksum = _HEADER.unpack_from(window, at)
-        if size > MAX_RECORD or payload_size > MAX_PAYLOAD:
-            return
-        size += _HEADER.size
-        frame = window[at : at + size]
-        if len(frame) < size:
-            frame = disk.read(segment.fd, size, offset)
-        if xxh3_64_intdigest(frame[8:], salt ^ (segment.start + offset)) != checksum:
-            return
-        try:
-            record = records.decoder.decode(frame[_HEADER.size :])
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            return
-        offset += size
-        payload = Payload(segment, offset, payload_size, payload_checksum) if payload_size else None
-        offset += payload_size
-        yield Entry(record, payload, segment.start + offset)
-
-
-def synced_position(folder: Path) -> int:
-    """A position up to which the log is known to have been durable."""
-    with suppress(FileNotFoundError, struct.error):
-        position, checksum = _SYNCED.unpack((folder / "synced").read_bytes())
-        if checksum == xxh3_64_intdigest(_CHECKSUM.pack(position)):
-            return int(position)
-    return 0
-
-
-def _marker(position: int) -> bytes:
-    return _SYNCED.pack(position, xxh3_64_intdigest(_CHECKSUM.pack(position)))
-
-
-def intact_until(folder: Path, position: int) -> int:
-    """Where the records that follow `position` end. Short of `synced_position`, it is damage."""
-    ends = (entry.end for entry in read_entries(open_segments(folder), position))
-    return max(ends, default=position)
-
-
-def salvage(folder: Path, position: int) -> list[Path]:
-    """Let a branch with a damaged log open again, with the changes that precede the damage.
-
-    `position` is the branch's sealed position, and the caller holds the branch's lock.
-    Returns the files in which the rest is set aside, or none if the log is sound.
-    """
-    with disk.explained("salvage the branch's log"):
-        end, durable = intact_until(folder, position), synced_position(folder)
-        if end >= durable:
-            return []
-        kept, suffix = [], f"{os.urandom(4).hex()}.damaged"
-        for segment in open_segments(folder):
-            start, size = max(end - segment.start, 0), os.fstat(segment.fd).st_size
-            aside = folder / f"{segment.start + start:016x}-{suffix}"
-            if start == 0:
-                disk.rename(segment.path, aside)
-            elif start < size:  # Recovery cuts the original.
-                disk.replace(aside, disk.read(segment.fd, size - start, start))
-            else:
-                continue
-            kept.append(aside)
-        if not kept:  # The segments are gone, and only the marker tells of them.
-            kept.append(folder / f"synced-{suffix}")
-            disk.replace(kept[0], _marker(durable))
-        disk.sync_folder(folder)
-        disk.replace(folder / "synced", _marker(end))
-        return kept
 
 
 class Log:
@@ -173,31 +47,32 @@ class Log:
         self.failure: OSError | None = None
         self.make_room: Callable[[], bool] = lambda: False
         """Asked when a record without data meets a full disk. True if it freed some space."""
-        self._salt = _salt(folder)
+        self._salt = salt_of(folder)
         self._segments: list[Segment] = []
         self._tail: Segment | None = None
         self._named = -1  # The start of the newest segment whose name is durable.
         self._syncing = threading.Lock()
         self._marker = -1
+        self._buffer: Buffer | None = None
+        self._buffered: Segment | None = None  # The segment whose end is in the buffer.
+        self._buffer_full = 0  # Up to this position, appends need no system call.
+        self._burst = 0
 
     def recover(self) -> Iterator[Entry]:
         """Yield what follows the starting position, then cut off a torn tail."""
         segments = open_segments(self.folder)
         durable = max(synced_position(self.folder), self.position)
-        for entry in read_entries(segments, self.position):
-            if entry.payload and entry.end > durable:
-                try:
-                    entry.payload.read()
-                except Damaged:
-                    break
-            self.position = entry.end
-            yield entry
+        yield from self._intact(segments, durable)
         if self.position < durable:
             raise Damaged(
                 f"The log in {self.folder} is damaged at position {self.position}, "
                 f"and {durable - self.position} bytes of synced changes follow.",
                 hint="`cowfs fsck --repair` keeps what precedes it, and sets the rest aside.",
             )
+        begun = [segment for segment in segments if segment.start < self.position]
+        if begun and (rest := buffer.left_from(self.folder, self.position)):
+            disk.write(begun[-1].fd, (rest,), len(rest), self.position - begun[-1].start)
+            yield from self._intact(begun[-1:], durable)
         # What lies past the tear must be gone for good before new records take its positions.
         for segment in segments:
             if segment.start >= self.position:
@@ -212,7 +87,7 @@ class Log:
                 offset += len(block)
             disk.sync(segment.fd)
             self._segments.append(segment)
-        if segments:
+        if buffer.delete(self.folder) or segments:
             self._sync_names()
         self.synced = self.position
         if self.position > durable:
@@ -220,27 +95,23 @@ class Log:
                 self._note_synced(self.position)
 
     def append(self, record: Record, data: Bytes = b"") -> Payload | None:
-        position, tail = self.position, self._tail
-        body = records.encode(record)
-        data_size = len(data)
-        if len(body) > MAX_RECORD or data_size > MAX_PAYLOAD:  # It would read as a torn tail.
+        body, data_size = encode(record), len(data)
+        data_checksum = xxh3_64_intdigest(data) if data_size else 0
+        frame = SIZES.pack(len(body), data_size, data_checksum) + body
+        position, tail = self.position, self._buffered
+        end = position + CHECKSUM.size + len(frame) + data_size
+        if end <= self._buffer_full and tail and tail.buffer:
+            add = tail.buffer.add
+            add(CHECKSUM.pack(xxh3_64_intdigest(frame, self._salt ^ position)) + frame)
+            add(data)
+            self.position = end
+        elif len(body) > MAX_RECORD or data_size > MAX_PAYLOAD:  # It would read as a torn tail.
             raise OSError(errno.EFBIG, "the change is too large for one record")
-        try:
-            if tail is None or position - tail.start >= FULL_SEGMENT or self.failure:
-                tail = self._begin_segment()
-                position += len(MAGIC)
-            data_checksum = xxh3_64_intdigest(data) if data_size else 0
-            frame = _SIZES.pack(len(body), data_size, data_checksum) + body
-            checksum = _CHECKSUM.pack(xxh3_64_intdigest(frame, self._salt ^ position))
-            offset, size = position - tail.start, len(frame) + 8
-            disk.write(tail.fd, (checksum, frame, data), size + data_size, offset)
-        except OSError as error:
-            self.retract(self.position)
-            if error.errno in disk.FULL and not data_size and self.make_room():
-                return self.append(record)
-            raise
-        self.position = position + size + data_size
-        return Payload(tail, offset + size, data_size, data_checksum) if data_size else None
+        else:
+            tail = self._write(frame, data)
+        if not data_size:
+            return None
+        return Payload(tail, self.position - data_size - tail.start, data_size, data_checksum)
 
     def retract(self, position: int) -> None:
         """Take back the last append, whole or partial, which began at `position`."""
@@ -248,6 +119,7 @@ class Log:
         if tail is None:
             return
         with self._syncing:
+            self._retract_buffered(position)
             try:
                 if self.synced > position:  # Or recovery would take the shorter log for damage.
                     self._note_synced(position)
@@ -271,6 +143,8 @@ class Log:
             if self.synced >= min(wanted, self.position):
                 return
             position = self.position
+            self._burst = self._buffer_full = 0
+            self._write_out(position)
             segments = [segment for segment in self._segments if segment.start < position]
             try:
                 for segment in reversed(segments):
@@ -282,18 +156,28 @@ class Log:
                     self._named = segments[-1].start
             except OSError as error:
                 # The kernel may have dropped the pages, so a later success would prove nothing.
-                self.failure = error
+                self.failure, self._buffer_full = error, 0
                 raise
             with suppress(OSError):
                 self._note_synced(position)
 
+    def entries(self, position: int) -> Iterator[Entry]:
+        """Read back what follows `position`, synced or not."""
+        self._write_out(self.position)
+        return read_entries(open_segments(self.folder), position)
+
     def roll(self, larger_than: int = 0) -> None:
         """End the current segment, so that it can be deleted once sealed."""
         if self._tail and self.position - self._tail.start > larger_than:
-            self._tail = None
+            self._tail, self._buffer_full = None, 0
 
     def take_sealed(self, position: int) -> list[Segment]:
         """Give up the segments that end by `position`, for the caller to delete."""
+        with suppress(OSError):  # Or its copies would outlive a purge.
+            self._end_buffering()
+            if self._buffer:
+                self._buffer = None
+                buffer.delete(self.folder)
         ends = [segment.start for segment in self._segments[1:]]
         if self._segments and self._tail is None:
             ends.append(self.position)
@@ -303,11 +187,74 @@ class Log:
 
     def close(self) -> None:
         with self._syncing:
-            self._segments, self._tail = [], None
+            self._segments, self._tail, self._buffered, self._buffer = [], None, None, None
             self.failure = OSError(errno.EROFS, "the branch is closed")
             if self._marker >= 0:
                 os.close(self._marker)
                 self._marker = -1
+
+    def _intact(self, segments: list[Segment], durable: int) -> Iterator[Entry]:
+        for entry in read_entries(segments, self.position):
+            if entry.payload and entry.end > durable:
+                try:
+                    entry.payload.read()
+                except Damaged:
+                    return
+            self.position = entry.end
+            yield entry
+
+    def _write(self, frame: bytes, data: Bytes) -> Segment:
+        """Append straight to the segment."""
+        self._end_buffering()
+        position, tail = self.position, self._tail
+        size = CHECKSUM.size + len(frame) + len(data)
+        try:
+            if tail is None or position - tail.start >= FULL_SEGMENT or self.failure:
+                tail = self._begin_segment()
+                position += len(MAGIC)
+            checksum = CHECKSUM.pack(xxh3_64_intdigest(frame, self._salt ^ position))
+            disk.write(tail.fd, (checksum, frame, data), size, position - tail.start)
+        except OSError as error:
+            self.retract(self.position)
+            if error.errno in disk.FULL and not data and self.make_room():
+                return self._write(frame, data)
+            raise
+        self.position = position + size
+        self._burst += 1
+        if self._burst > BURST and size <= buffer.LARGEST_ENTRY:
+            self._begin_buffering(tail)
+        return tail
+
+    def _begin_buffering(self, tail: Segment) -> None:
+        try:
+            if buffer.has_room(self.folder):
+                tail.buffer = self._buffer = self._buffer or Buffer(self.folder)
+                offset, self._buffered = self.position - tail.start, tail
+                self._buffer_full = tail.buffer.begin(tail.fd, offset, self.position)
+                return
+        except OSError:  # It only saves time.
+            pass
+        self._burst = -_PATIENCE
+
+    def _retract_buffered(self, position: int) -> None:
+        self._buffer_full = 0
+        if self._buffered and self._buffer:
+            self._buffer.retract(position)
+
+    def _end_buffering(self) -> None:
+        self._buffer_full = 0
+        if segment := self._buffered:
+            self._write_out(self.position, end=True)
+            self._buffered = segment.buffer = None
+
+    def _write_out(self, position: int, *, end: bool = False) -> None:
+        try:
+            if held := self._buffer:
+                held.write_out(position, end=end)
+        except OSError as error:
+            if error.errno not in disk.FULL or not self.make_room():
+                raise
+            self._write_out(position, end=end)
 
     def _begin_segment(self) -> Segment:
         if self.failure:
@@ -329,4 +276,4 @@ class Log:
         self.synced = position
         if self._marker < 0:
             self._marker = os.open(self.folder / "synced", os.O_WRONLY | os.O_CREAT, 0o600)
-        disk.write(self._marker, (_marker(position),), _SYNCED.size, 0)
+        disk.write(self._marker, (note := marker(position),), len(note), 0)

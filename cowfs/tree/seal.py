@@ -9,9 +9,9 @@ from cowfs.errors import Damaged, NotFound
 from cowfs.rows import BranchRow, Checkpoint
 from cowfs.tree.fold import fold
 from cowfs.tree.layer import Layer
-from cowfs.tree.log import open_segments, read_entries
 from cowfs.tree.records import Mark, Scratch
 from cowfs.tree.sealed import SealedTree
+from cowfs.tree.segments import open_segments, read_entries
 from cowfs_store.store import Store
 
 

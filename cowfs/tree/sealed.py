@@ -113,6 +113,12 @@ class SealedTree:
                 return
             yield offset, chunk
 
+    def digests(self, inode: Inode) -> list[Digest]:
+        """The addresses of a file's chunks, in order."""
+        if inode.chunk:
+            return [inode.chunk]
+        return [chunk.digest for _, chunk in self.chunks(inode, 0, inode.size)]
+
     def extents(self, ino: int, start: int, end: int) -> Iterator[Extent]:
         for offset, chunk in self.chunks(self.inode(ino), start, end):
             yield clipped((offset, offset + chunk.size, chunk, 0), start, end)
@@ -166,7 +172,7 @@ class SealedTree:
         for offset, chunk in self.chunks(inode, 0, inode.size):
             yield from _zeros(offset - done)
             done = offset + chunk.size
-            yield reader.piece((offset, done, chunk, 0))
+            yield bytes(reader.piece((offset, done, chunk, 0)))
         yield from _zeros(inode.size - done)
 
     def read(self, inode: Inode) -> bytes:

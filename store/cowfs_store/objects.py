@@ -3,7 +3,7 @@
 import fcntl
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -49,6 +49,15 @@ class Objects:
     def get(self, digest: Digest) -> bytes:
         """The object's verified bytes."""
         return packs.decode_entry(digest, self.entry(digest))
+
+    def at_hand(self, digests: Iterable[Digest]) -> dict[Digest, Bytes]:
+        """Many verified chunks at once. For one that is left out, `get` tries harder."""
+        try:
+            with self.index.finding() as find:
+                places = [(digest, place) for digest in digests if (place := find(digest))]
+        except Error:
+            return {}
+        return packs.read_chunks(self.folder, places)
 
     def entry(self, digest: Digest) -> bytes:
         """The object as its pack holds it, unverified."""

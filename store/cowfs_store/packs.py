@@ -5,8 +5,10 @@ import os
 import re
 import struct
 import threading
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +16,7 @@ import zstandard
 from xxhash import xxh3_64_intdigest
 
 from cowfs_store import disk
-from cowfs_store.chunks import DIGEST_SIZE, Digest, address
+from cowfs_store.chunks import DIGEST_SIZE, MAX_CHUNK, Digest, address
 from cowfs_store.disk import Bytes
 from cowfs_store.errors import Damaged
 
@@ -27,6 +29,8 @@ _FIELDS = struct.Struct("<32sBII")  # digest, codec, stored size, plain size
 _CHECK = struct.Struct("<I")
 HEADER_SIZE = _FIELDS.size + _CHECK.size
 _BUFFER = 1 << 20
+_LONG_RUN = 96 << 10
+_size_of = itemgetter(1)
 _LIKELY_FIELDS = re.compile(rb"[\0\1](?=...[\0-\2]...[\0-\2])(?!\0{8})", re.DOTALL)
 
 
@@ -109,6 +113,46 @@ def read_entry(folder: Path, location: Location) -> bytes:
         return disk.read(fd, location.size, location.offset)
     finally:
         os.close(fd)
+
+
+def read_chunks(
+    folder: Path, places: Iterable[tuple[Digest, tuple[int, int, int]]]
+) -> dict[Digest, Bytes]:
+    """Those chunks that read back right. Neighbours take one read."""
+    runs: dict[int, list[tuple[int, list[tuple[Digest, int]]]]] = defaultdict(list)
+    follows = None
+    for digest, (pack, offset, size) in places:
+        if HEADER_SIZE < size <= HEADER_SIZE + MAX_CHUNK:
+            if (pack, offset) != follows:
+                runs[pack].append((offset, []))
+            runs[pack][-1][1].append((digest, size))
+            follows = pack, offset + size
+    found: dict[Digest, Bytes] = {}
+    for pack, stretches in runs.items():
+        with suppress(OSError, OverflowError, struct.error, zstandard.ZstdError):
+            fd = os.open(f"{folder}/{pack:016x}.pack", os.O_RDONLY)
+            try:
+                for offset, run in stretches:
+                    size = sum(map(_size_of, run))
+                    if size >= _LONG_RUN:  # A new descriptor has no read-ahead of its own yet.
+                        os.posix_fadvise(fd, offset + size, 4 * size, os.POSIX_FADV_WILLNEED)
+                    _decode_run(disk.read(fd, size, offset), run, found)
+            finally:
+                os.close(fd)
+    return found
+
+
+def _decode_run(entries: bytes, run: list[tuple[Digest, int]], found: dict[Digest, Bytes]) -> None:
+    """The address vouches for the content, so the headers need no check of their own."""
+    view, at = memoryview(entries), 0
+    for digest, size in run:
+        _, codec, _, plain_size = _FIELDS.unpack_from(entries, at)
+        data: Bytes = view[at + HEADER_SIZE : at + size]
+        if codec == ZSTD and zstandard.frame_content_size(data) == plain_size <= MAX_CHUNK:
+            data = _codecs.decompress(data)
+        if address(data) == digest:
+            found[digest] = data
+        at += size
 
 
 def scan(folder: Path, pack: int) -> Iterator[tuple[Digest, Location]]:

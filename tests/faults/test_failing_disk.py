@@ -13,7 +13,7 @@ import pytest
 import cowfs
 from cowfs.mount.service import Service
 from cowfs.rows import Label
-from cowfs.tree import log
+from cowfs.tree import segments
 from cowfs.tree.inode import ROOT
 from cowfs_store import disk
 from cowfs_store.database import Database
@@ -190,12 +190,12 @@ def test_damage_to_synced_records_is_reported_and_can_be_salvaged(scene):
     scene.append("plan", b" three")
     scene.checkpoint()
     scene.branch.close()
-    assert log.salvage(folder, 0) == []
+    assert segments.salvage(folder, 0) == []
     flip_byte(folder, position + 3)
 
     with pytest.raises(cowfs.Damaged, match=f"damaged at position {position}"):
         scene.ws.unmount()
-    (aside,) = log.salvage(folder, 0)
+    (aside,) = segments.salvage(folder, 0)
     assert b" three" in aside.read_bytes()
     scene.verify(before)
 
@@ -209,7 +209,7 @@ def test_a_lost_segment_is_reported_and_can_be_salvaged(scene):
 
     with pytest.raises(cowfs.Damaged):
         scene.ws.unmount()
-    assert log.salvage(folder, 0)
+    assert segments.salvage(folder, 0)
     scene.verify(before)
 
 
