@@ -7,7 +7,7 @@ _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff
 _NAMED = {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
 
 
-def printable(text: str | bytes | os.PathLike[str], keep: str = "") -> str:
+def printable(text: str | bytes | os.PathLike[str], *, keep: str = "") -> str:
     """`text` with control characters, bidirectional overrides and stray bytes escaped."""
 
     def escape(found: re.Match[str]) -> str:

@@ -100,7 +100,12 @@ class Scene:
                 files.create(ROOT, name_bytes, stat.S_IFREG | 0o644, os.getuid(), os.getgid())
         with self.becoming(self.now | {name: self.now[name] + data}):
             inode = files.lookup(ROOT, name_bytes)
-            files.write(inode.ino, inode.size, data)
+            files.begin_write(inode.ino, inode.size, data)
+            files.finish_write()
+
+    def burst(self, count):
+        for size in range(700, 700 + count):
+            self.append("plan", noise(size))
 
     def rename(self, name, new_name):
         state = dict(self.now)
@@ -214,6 +219,41 @@ def recovery(scene):
     return act
 
 
+def bursts(scene):
+    """Enough changes in a row to go through the log's buffer, and to fill it."""
+    scene.init()
+    scene.hide()
+
+    def act():
+        with scene.open_branch():
+            scene.burst(11)
+            scene.checkpoint()
+            scene.burst(6)
+            scene.branch.seal(compact=True)
+            scene.durable()
+            scene.burst(6)
+            scene.roll_back(scene.first)
+            scene.burst(6)
+
+    return act
+
+
+def recovery_of_a_burst(scene):
+    """The last mount was killed with its last changes only in the buffer."""
+    scene.init()
+    scene.hide()
+    with scene.open_branch():
+        scene.burst(7)
+    scene.durable()
+
+    def act():
+        with scene.open_branch():
+            scene.burst(6)
+            scene.checkpoint()
+
+    return act
+
+
 def rollback(scene):
     scene.init()
     scene.hide()
@@ -223,6 +263,11 @@ def rollback(scene):
             scene.append("plan", noise(900))
             scene.roll_back(scene.first)
             scene.append("after", b"the rollback")
+            last = scene.checkpoint()
+            scene.branch.seal()
+            scene.append("plan", noise(600))  # This the rollback seals without a sync of the log.
+            scene.roll_back(last)
+            scene.append("plan", b"again")
             scene.checkpoint()
 
     return act
@@ -276,6 +321,8 @@ WORKLOADS = [
     checkpoints,
     seals,
     recovery,
+    bursts,
+    recovery_of_a_burst,
     rollback,
     hiding,
     revealing,

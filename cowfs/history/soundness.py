@@ -88,7 +88,7 @@ def _damaged_inodes(old: SealedTree, new: SealedTree) -> Iterator[int]:
         return  # What is absent here can be fetched.
     pack_sizes: dict[int, int] | None = None
     for key, value in islice(_new_items(old, new), _ITEMS):
-        if not (chunk := chunk_in(key, value)):
+        if not (chunk := chunk_in(key, value)) or objects.is_fresh(chunk.digest):
             continue
         if chunk.digest == LOST or not (location := objects.index.find(chunk.digest)):
             sound = False

@@ -65,17 +65,12 @@ def switch(
     """Call while the branch is paused. `prepare` sees the transition just before the commit."""
     if is_view(branch.name):
         raise Refused("This is a read-only view of a checkpoint.", "`cowfs fork` makes a copy.")
-    store, old = branch.store, branch.base
-    new = _destination(branch, request.to)
-    if isinstance(request.to, Return) and not request.edit.force:
-        require_readable(old, new, request.to.checkpoint)
-    try:
-        transition = Transition(branch.files.nodes, old, new)
-    except Damaged:
-        readable = departing(old, new, force=request.edit.force)
-        transition = Transition(branch.files.nodes, readable, new)
-    if prepare:
-        prepare(transition)
+    store, old = branch.store, branch.folded()
+    new = _destination(branch, old, request.to)
+    with store.objects.flushing():
+        transition = _transition(branch, old, new, request)
+        if prepare:
+            prepare(transition)
     next_inode = max(branch.files.layer.next_inode, new.next_inode())
     with store.publishing(branch.workspace) as rows:
         row = tables.get_branch(rows, branch.name)
@@ -91,7 +86,9 @@ def switch(
         verdict = guard.admit(rows, branch.name, edit, saved, head)
         if head.id != saved.id:  # Or a repeated rollback would lose the way forward.
             row = structs.replace(row, saved=saved.id)
-        row = structs.replace(row, head=head.id, root=new.root, next_inode=next_inode)
+        row = structs.replace(
+            row, head=head.id, root=new.root, sealed=branch.log.position, next_inode=next_inode
+        )
         rows.put(tables.BRANCH, branch.name, row)
         closed = (
             close_group(rows, edit.subject or "", edit.closing) if edit.action == "pick" else ()
@@ -101,8 +98,17 @@ def switch(
     return Switched(saved, head, verdict, closed=closed), transition
 
 
-def _destination(branch: LiveBranch, to: Return | Advance) -> SealedTree:
-    forest, now = branch.store.forest, branch.base
+def _transition(branch: LiveBranch, old: SealedTree, new: SealedTree, asked: Switch) -> Transition:
+    if isinstance(asked.to, Return) and not asked.edit.force:
+        require_readable(old, new, asked.to.checkpoint)
+    try:
+        return Transition(branch.files.nodes, old, new)
+    except Damaged:
+        return Transition(branch.files.nodes, departing(old, new, force=asked.edit.force), new)
+
+
+def _destination(branch: LiveBranch, now: SealedTree, to: Return | Advance) -> SealedTree:
+    forest = branch.store.forest
     if isinstance(to, Return):
         with branch.store.catalogue.reading(branch.workspace) as rows:
             return SealedTree(forest, bytes.fromhex(kept(rows, to.checkpoint).root))

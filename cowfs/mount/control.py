@@ -79,7 +79,6 @@ class Control:
                         hint=f"The details are in {self._path.with_name(DIARY)}.",
                     )
                 client.answer(result)
-                del result  # An error's traceback would keep log segments open until the next.
                 if self._stopped:
                     break
         self._clients.pop(client, None)

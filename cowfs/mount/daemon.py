@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from msgspec import structs
 
 from cowfs.effects import planning
-from cowfs.errors import Busy, Error, Refused, StorageFailed
+from cowfs.errors import Busy, Damaged, Error, Refused, StorageFailed
 from cowfs.fuse import device, invalidate
 from cowfs.fuse.server import Server
 from cowfs.history.switch import Switch, Switched, switch
@@ -39,6 +39,7 @@ from cowfs.mount.upkeep import Upkeep
 from cowfs.rows import get_workspace
 from cowfs.text import quoted
 from cowfs.tree.branch import LiveBranch
+from cowfs.tree.inode import ROOT
 from cowfs.tree.transition import Transition
 from cowfs_store import disk
 from cowfs_store.store import Store
@@ -77,6 +78,13 @@ class Mount(Service):
     def start(self) -> None:
         branch, folder = self.branch, self.folder
         source = table.Source(branch.store.path, branch.workspace, branch.folder.name)
+        try:
+            branch.files.inode(ROOT)
+        except Damaged as error:
+            raise Damaged(
+                f"The top folder of branch {branch.name!r} is damaged. {error}",
+                hint="Run `cowfs fsck --repair`.",
+            ) from None
         with ExitStack() as undo, disk.explained("mount"):
             self.control = Control(branch.folder / SOCKET, self.handle)
             undo.callback(self.control.stop)

@@ -101,6 +101,7 @@ class Folder:
         if self.row.plain_root != branch.base.root:
             self.write_back(branch, self._top, scan_first=True)
         with branch.paused():
+            branch.seal()
             old = branch.base
             new = self._scan(self._top, old, branch.files.layer.next_inode)
             if new.root != old.root:

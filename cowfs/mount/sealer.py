@@ -1,6 +1,5 @@
 """The sealer: a process of its own, since a busy thread would hold the GIL against requests."""
 
-import gc
 import logging
 import os
 import threading
@@ -72,5 +71,3 @@ def _serve(channel: Channel) -> None:
             channel.answer(error)
         else:
             channel.answer(True)
-            continue
-        gc.collect()  # The traceback is a cycle that keeps log segments open, and so on the disk.

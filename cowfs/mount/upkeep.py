@@ -90,8 +90,9 @@ class Upkeep:
         try:
             self.branch.log.sync()
         except OSError as error:
+            outcome = ", so the branch is read-only" if self.branch.log.failure else ""
             if not self._stopped:
-                logger.error("The log cannot be synced, so the branch is read-only: %s", error)
+                logger.error("The log cannot be synced%s: %s", outcome, error)
 
     def _sync_forever(self) -> None:
         while not self.branch.log.failure:
@@ -147,7 +148,6 @@ class Upkeep:
             if str(error) != self._failure and not self._stopped:
                 logger.error("%s", error, exc_info=not isinstance(error, Error))
             self._failure = str(error) or repr(error)
-        if self._failure:  # Not in the handler, whose traceback would keep deleted segments open.
             sleep(_RETRY_SECONDS)
         with self._progress:
             self._progress.notify_all()

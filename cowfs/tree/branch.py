@@ -4,15 +4,15 @@ Locks are taken in this order: the store's gc lock, `_sealing`, `_naming`, `lock
 holds `lock` and wants the catalogue's writer, or the reverse, holds `_naming` first.
 """
 
-import gc
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from cowfs import rows as tables
 from cowfs.errors import Damaged, Error
 from cowfs.rows import BranchRow, Checkpoint, Label
 from cowfs.tree.filesystem import Filesystem
+from cowfs.tree.fold import fold
 from cowfs.tree.layer import Layer
 from cowfs.tree.log import Log
 from cowfs.tree.records import Mark, Scratch
@@ -114,28 +114,43 @@ class LiveBranch:
                 self._interrupted = True
                 self._rebase(self._seal_until(end, changes, background), end, changes, again)
                 self._interrupted = False
-            with self.lock:
-                spent = self.log.take_sealed(self.sealed)
-                self.files.admitted = 0  # The room has changed.
-            for segment in spent:
-                disk.remove(segment.path)
-            if again:  # The failure's traceback is a cycle that keeps those segments open.
-                gc.collect()
+            self._drop_sealed_log()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Stop all requests, with `base` holding exactly the live tree."""
+        """Stop all requests, once little is left to seal."""
         self.store.reserve.make_room()
         with self.store.objects.writing(), self._sealing:
             if not self._is_small(self.log.position, self.files.changes):
                 self.seal()  # Requests go on during most of the work.
             with self._naming, self.lock:
-                self.seal()
+                self.log.roll(_KEPT_SEGMENT)
                 yield
+                with suppress(OSError):  # What the block has committed must not seem to fail.
+                    self._drop_sealed_log()
+
+    def folded(self) -> SealedTree:
+        """The live tree, to one who has paused the branch in order to `install` another.
+
+        A few changes are only folded. The caller's commit then seals them too, and saves the syncs
+        of a separate one; if it commits nothing, they are still in the log.
+        """
+        log, live = self.log, self.files.layer
+        if (
+            self.last_mark <= self.sealed < log.position
+            and self._is_small(log.position, self.files.changes)
+            and not (self._interrupted or log.failure)
+            and log.synced  # Its first sync is what makes the branch's folder durable.
+        ):
+            self._make_room_to_seal()
+            return fold(self._replayed(Layer(self.base, live.first_inode), self.sealed))
+        self.seal()
+        return self.base
 
     def install(self, row: BranchRow, head: Checkpoint, tree: SealedTree) -> None:
         """Show another tree. Call while paused, once `row` is committed. It cannot fail."""
         self.base, self.head = tree, head
+        self.sealed, self._changes_at_seal = row.sealed, self.files.changes
         self.files.layer = Layer(tree, row.next_inode)
         self._changes_at_save = self.files.changes
         self._changes_at_head = self.files.changes if tree.root.hex() == head.root else -1
@@ -188,11 +203,21 @@ class LiveBranch:
         self.files.admitted = 0  # What this frees is not for new data.
         return self.store.reserve.spend(_ROOM_FOR_RECORDS)
 
-    def _seal_until(self, end: int, changes: int, background: bool) -> SealedTree:
-        self.log.sync()
+    def _drop_sealed_log(self) -> None:
+        with self.lock:
+            spent = self.log.take_sealed(self.sealed)
+            self.files.admitted = 0  # The room has changed.
+        for segment in spent:
+            disk.remove(segment.path)
+
+    def _make_room_to_seal(self) -> None:
         reserve, wanted = self.store.reserve, self.room_to_seal + WORKING_ROOM
         # A seal that looks too large is still tried, but may not use up the way out.
         reserve.make_room(wanted if reserve.free() + reserve.held() >= wanted else WORKING_ROOM)
+
+    def _seal_until(self, end: int, changes: int, background: bool) -> SealedTree:
+        self.log.sync()
+        self._make_room_to_seal()
         # Someone who waits for a little work is served sooner here than by a low-priority process.
         here = not background and self._is_small(end, changes)
         if here or not (self.sealer and self.sealer(end)):
@@ -203,17 +228,16 @@ class LiveBranch:
     def _rebase(self, base: SealedTree, end: int, changes: int, replay: bool) -> None:
         with self.lock:
             retired = self.files.layer, self.files.layer.below  # Freed after the lock is let go.
-            if replay:
-                self.files.layer = self._replayed(base, end)
+            if replay:  # No layer was begun at this position.
+                with self.store.catalogue.reading(self.workspace) as rows:
+                    next_inode = tables.get_branch(rows, self.name).next_inode
+                self.files.layer = self._replayed(Layer(base, next_inode), end)
             self.base = self.files.layer.below = base
             self.sealed, self._changes_at_seal = end, changes
             self.files.reader.release()
         del retired
 
-    def _replayed(self, base: SealedTree, position: int) -> Layer:
-        """A live layer for `base`, when none was begun at its position."""
-        with self.store.catalogue.reading(self.workspace) as rows:
-            layer = Layer(base, tables.get_branch(rows, self.name).next_inode)
+    def _replayed(self, layer: Layer, position: int) -> Layer:
         for entry in self.log.entries(position):
             position = entry.end
             if not isinstance(entry.record, Mark | Scratch):

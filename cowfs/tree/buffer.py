@@ -19,12 +19,12 @@ LARGEST_ENTRY = 64 << 10
 """A larger one gains less from sharing a write than it costs to copy."""
 _START = struct.Struct("<Q")  # The log position of the bytes that follow.
 # Touching a mapping on a full copy-on-write disk is a SIGBUS, where a write only fails.
-_AMPLE_ROOM = 256 << 20
+AMPLE_ROOM = 256 << 20
 
 
 def has_room(folder: Path) -> bool:
     space = os.statvfs(folder)
-    return space.f_bavail * space.f_frsize >= _AMPLE_ROOM
+    return space.f_bavail * space.f_frsize >= AMPLE_ROOM
 
 
 def left_from(folder: Path, position: int) -> bytes:

@@ -151,7 +151,7 @@ class Log:
                     disk.sync(segment.fd)
                     if segment.start <= self.synced:
                         break
-                if segments[-1].start > self._named:
+                if segments and segments[-1].start > self._named:
                     self._sync_names()
                     self._named = segments[-1].start
             except OSError as error:
@@ -173,16 +173,16 @@ class Log:
 
     def take_sealed(self, position: int) -> list[Segment]:
         """Give up the segments that end by `position`, for the caller to delete."""
-        with suppress(OSError):  # Or its copies would outlive a purge.
-            self._end_buffering()
-            if self._buffer:
-                self._buffer = None
-                buffer.delete(self.folder)
         ends = [segment.start for segment in self._segments[1:]]
         if self._segments and self._tail is None:
             ends.append(self.position)
         count = sum(end <= position for end in ends)
         sealed, self._segments = self._segments[:count], self._segments[count:]
+        if sealed and self._buffer:
+            with suppress(OSError):  # Its copies of them must not outlive a purge.
+                self._end_buffering()
+                self._buffer = None
+                buffer.delete(self.folder)
         return sealed
 
     def close(self) -> None:

@@ -1,7 +1,5 @@
 """Move synced log into the store, giving each checkpoint in it a root."""
 
-from pathlib import Path
-
 from msgspec import structs
 
 from cowfs import rows as tables
@@ -11,7 +9,7 @@ from cowfs.tree.fold import fold
 from cowfs.tree.layer import Layer
 from cowfs.tree.records import Mark, Scratch
 from cowfs.tree.sealed import SealedTree
-from cowfs.tree.segments import open_segments, read_entries
+from cowfs.tree.segments import Segment, open_segments, read_entries
 from cowfs_store.store import Store
 
 
@@ -28,10 +26,13 @@ def seal(store: Store, workspace: str, name: str, end: int) -> None:
 
 def _try_to_seal(store: Store, workspace: str, branch: BranchRow, end: int) -> None:
     """Does nothing if another got there first: the sealer of a killed mount finishes its job."""
-    layer = Layer(SealedTree(store.forest, branch.root), branch.next_inode)
-    checkpoints: list[Checkpoint] = []
-    layer = _replay(tables.branch_folder(store, branch), branch.sealed, end, layer, checkpoints)
-    root = fold(layer).root
+    log = open_segments(tables.branch_folder(store, branch))
+    try:
+        layer, checkpoints = _replay(store, branch, log, end)
+        root = fold(layer).root
+    finally:  # A failure's traceback would keep them open, and so on the disk once deleted.
+        for segment in log:
+            segment.close()
     with store.publishing(workspace) as rows:
         current = tables.get_branch(rows, branch.name)
         if current.id != branch.id:
@@ -49,9 +50,12 @@ def _try_to_seal(store: Store, workspace: str, branch: BranchRow, end: int) -> N
 
 
 def _replay(
-    folder: Path, position: int, end: int, layer: Layer, checkpoints: list[Checkpoint]
-) -> Layer:
-    for record, payload, position in read_entries(open_segments(folder), position):  # noqa: B020
+    store: Store, branch: BranchRow, log: list[Segment], end: int
+) -> tuple[Layer, list[Checkpoint]]:
+    """What follows the last checkpoint, and the checkpoints with their roots."""
+    layer = Layer(SealedTree(store.forest, branch.root), branch.next_inode)
+    position, checkpoints = branch.sealed, []
+    for record, payload, position in read_entries(log, branch.sealed):
         if isinstance(record, Mark):
             tree = fold(layer)
             checkpoints.append(structs.replace(record.checkpoint, root=tree.root.hex()))
@@ -59,5 +63,6 @@ def _replay(
         elif not isinstance(record, Scratch):
             layer.apply(record, payload)
         if position == end:
-            return layer
+            return layer, checkpoints
+    folder = tables.branch_folder(store, branch)
     raise Damaged(f"The log in {folder} is damaged at position {position}.")

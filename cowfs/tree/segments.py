@@ -40,8 +40,12 @@ class Segment:
         self.buffer: Buffer | None = None
         """Holds the segment's end, if that is not in the file yet."""
 
-    def __del__(self) -> None:
-        os.close(self.fd)
+    def close(self) -> None:
+        if self.fd >= 0:
+            os.close(self.fd)
+            self.fd = -1
+
+    __del__ = close
 
 
 class Payload(msgspec.Struct, gc=False):

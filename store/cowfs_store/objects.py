@@ -4,6 +4,7 @@ import fcntl
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -81,6 +82,10 @@ class Objects:
     def has(self, digest: Digest) -> bool:
         return digest in self._batch.pending or self.index.find(digest) is not None
 
+    def is_fresh(self, digest: Digest) -> bool:
+        """Whether this thread has just written the object, and the index may not know yet."""
+        return digest in self._batch.pending
+
     def is_intact(self, digest: Digest) -> bool:
         """Whether the index leads to a local copy that reads back right."""
         try:
@@ -116,14 +121,25 @@ class Objects:
 
     def flush(self) -> None:
         """Make this thread's objects durable: the pack first, then the index that points to it."""
-        batch = self._batch
-        if batch.pack is not None:
-            batch.pack.sync()
-            self.index.add(batch.pending)
-            batch.pack.close()
-            if batch.pack.size < packs.FULL_PACK:
-                self._idle_packs.append((batch.pack, batch.epoch))
-            batch.pack, batch.pending = None, {}
+        if pack := self._batch.pack:
+            self._make_durable(pack, self._batch.pending)
+            self._retire(pack)
+
+    @contextmanager
+    def flushing(self) -> Iterator[None]:
+        """`flush`, while the block does something else. It may read objects, but put none."""
+        pack, pending = self._batch.pack, self._batch.pending
+        if pack is None:
+            yield
+            return
+        pack.write_out()
+        with ThreadPoolExecutor(1) as pool:
+            durable = pool.submit(self._make_durable, pack, pending)
+            try:
+                yield
+            finally:
+                durable.result()
+                self._retire(pack)
 
     @contextmanager
     def writing(self, *, exclusive: bool = False) -> Iterator[None]:
@@ -154,6 +170,17 @@ class Objects:
                 batch.open, batch.pack, batch.pending = False, None, {}
                 batch.proven = set()
                 os.close(lock)
+
+    def _make_durable(self, pack: PackWriter, pending: dict[Digest, Location]) -> None:
+        pack.sync()
+        self.index.add(pending)
+
+    def _retire(self, pack: PackWriter) -> None:
+        batch = self._batch
+        pack.close()
+        if pack.size < packs.FULL_PACK:
+            self._idle_packs.append((pack, batch.epoch))
+        batch.pack, batch.pending = None, {}
 
     def _next_pack(self) -> PackWriter:
         with suppress(IndexError):

@@ -98,16 +98,6 @@ def test_each_io_may_fail(quick_folder, workload, code, record_property):
     assert number >= 5
 
 
-@pytest.fixture
-def scene(quick_folder):
-    """With its branch open."""
-    scene = Scene(quick_folder)
-    scene.init()
-    scene.hide()
-    with scene.open_branch():
-        yield scene
-
-
 def fail(*_):
     raise OSError(errno.EIO, os.strerror(errno.EIO))
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import cowfs
 from cowfs import rows as tables
 from cowfs.rows import MAIN, Label
+from cowfs.tree import log
 from cowfs.tree.branch import LiveBranch
 from cowfs.tree.filesystem import FALLOC_KEEP_SIZE, FALLOC_PUNCH_HOLE
 from cowfs.tree.inode import ROOT
@@ -35,7 +36,7 @@ def import_and_edit(project: Path, home: Path) -> cowfs.Workspace:
     for number in range(70):  # Enough for a tree of two levels.
         (project / f"src/{number}").write_text(f"{number}\n")
     ws = cowfs.Workspace.init(project, store=home)
-    ws.checkpoint("first", "the first", meta={"key": "value"})
+    ws.checkpoint("first", message="the first", meta={"key": "value"})
     (project / "plan.md").write_text("final\n")
     ws.checkpoint("second")
     ws.fork("attempt")
@@ -58,8 +59,9 @@ def leave_a_log(store: Store, workspace: str) -> None:
         files.remove(ROOT, b"noise", folder=False)
         files.write(removed, 0, b"to a file with no name")
         branch.checkpoint(Label(name="unsealed"))
-        files.write(files.lookup(ROOT, b"plan.md").ino, 6, b"after\n")
-        files.log.sync()
+        log.BURST = 0  # The second of these is only in the buffer.
+        for offset, data in (6, b"aft"), (9, b"er\n"):
+            files.write(files.lookup(ROOT, b"plan.md").ino, offset, data)
     with store.catalogue.writing(workspace) as rows:
         tables.update_workspace(rows, phase="hidden")
 

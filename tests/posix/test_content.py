@@ -6,6 +6,7 @@ import mmap
 import os
 import random
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -136,3 +137,29 @@ def test_programs_and_scripts_run(folder):
     (folder / "script").write_text("#!./bash\nrm bash; echo still running")
     assert sh("./script", folder, check=False).returncode == 126
     assert sh("chmod +x script; ./script", folder).stdout == "still running\n"
+
+
+FOLLOWER = """
+import os, sys
+file, size = os.open(sys.argv[1], os.O_RDONLY), 0
+print(flush=True)
+while size < 50_000:
+    start = max(size - 3000, 0)
+    data = os.pread(file, 65536, start)
+    assert b"\\0" not in data
+    size = start + len(data)
+"""
+
+
+def test_followers_of_a_growing_file_see_only_what_was_written(folder):
+    """With FOPEN_DIRECT_IO for new files, they would see zeros at the end of its last page."""
+    for name in "abc":
+        with open(folder / name, "xb", buffering=0) as file:
+            command = [sys.executable, "-S", "-c", FOLLOWER, file.name]
+            followers = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(3)]
+            assert all(follower.stdout.readline() for follower in followers)
+            for _ in range(500):
+                file.write(b"x" * 100)
+        for follower in followers:
+            follower.communicate(timeout=60)
+            assert follower.returncode == 0

@@ -258,3 +258,11 @@ def test_a_branch_too_damaged_to_mount_goes_on_from_a_sound_checkpoint(ws, proje
     write(project, {"h": "new work"})
     cli("unmount", project, cwd="/")
     assert texts(project) == {"f": "sound", "h": "new work"}
+
+
+def test_mounting_a_damaged_top_folder_is_refused_and_leaves_no_dead_mount(ws, project):
+    root = bytes.fromhex(ws.resolve(ws.checkpoint()).root)
+    crash(ws)
+    spoil(ws, root)
+    assert "fsck --repair" in cli("mount", project, cwd=project.parent, status=1).stderr
+    assert not os.path.ismount(project)
