@@ -4,7 +4,7 @@ import fcntl
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -35,6 +35,8 @@ class _Batch(threading.local):
         self.pending: dict[Digest, Location] = {}
         self.proven: set[Digest] = set()
         self.epoch = 0
+        self.flushing: Future[None] | None = None
+        """Until it is done, another thread has `pack` and `pending`."""
 
 
 class Objects:
@@ -113,6 +115,8 @@ class Objects:
         """Append an encoded entry, replacing any earlier copy in the index."""
         batch = self._batch
         assert batch.open, "objects are written inside Objects.writing()"
+        if batch.flushing:
+            batch.flushing.result()
         if batch.pack is None:
             batch.pack = self._next_pack()
         batch.pending[digest] = batch.pack.append(entry)
@@ -121,25 +125,34 @@ class Objects:
 
     def flush(self) -> None:
         """Make this thread's objects durable: the pack first, then the index that points to it."""
-        if pack := self._batch.pack:
-            self._make_durable(pack, self._batch.pending)
+        batch = self._batch
+        if batch.flushing:
+            batch.flushing.result()
+        if pack := batch.pack:
+            self._make_durable(pack, batch.pending)
             self._retire(pack)
 
     @contextmanager
     def flushing(self) -> Iterator[None]:
-        """`flush`, while the block does something else. It may read objects, but put none."""
-        pack, pending = self._batch.pack, self._batch.pending
-        if pack is None:
+        """`flush`, while the block does something else.
+
+        A put in the block, such as a lazy clone's download, waits for it and needs the next flush.
+        """
+        batch = self._batch
+        if (pack := batch.pack) is None:
             yield
             return
         pack.write_out()
+        size = pack.size
         with ThreadPoolExecutor(1) as pool:
-            durable = pool.submit(self._make_durable, pack, pending)
+            durable = batch.flushing = pool.submit(self._make_durable, pack, batch.pending)
             try:
                 yield
             finally:
+                batch.flushing = None
                 durable.result()
-                self._retire(pack)
+                if batch.pack is pack and pack.size == size:
+                    self._retire(pack)
 
     @contextmanager
     def writing(self, *, exclusive: bool = False) -> Iterator[None]:
