@@ -11,10 +11,11 @@ from cowfs.history import refs
 from cowfs.mount.owner import Access
 from cowfs.rows import Checkpoint, Label
 from cowfs.text import quoted
+from cowfs.tree import buffer
 from cowfs.tree.branch import LiveBranch
 from cowfs.tree.inode import ROOT
 from cowfs.tree.sealed import SealedTree
-from cowfs.tree.segments import synced_position
+from cowfs.tree.segments import log_files, synced_position
 from cowfs_store import disk
 from cowfs_store.store import Store
 
@@ -30,14 +31,15 @@ def rescue(store: Store, access: Access, unsound: set[str]) -> Iterator[str]:
             sound = next((c for c in line if not c.dropped and c.id not in unsound), None)
         if sound is None:
             return
-        segments = sorted(access.home.glob("*.log"))
-        ends = [int(path.stem, 16) + path.stat().st_size for path in segments]
+        # Past every entry, since none may be replayed on the new tree.
+        ends = [int(path.stem, 16) + path.stat().st_size for path in access.home.glob("*.log")]
         end = max(row.sealed, synced_position(access.home), *ends)
-        # Copied before the commit, after which the branch's next owner deletes the segments.
-        for path in segments:
+        end += len(buffer.left_from(access.home, end))
+        # Copied before the commit, after which the branch's next owner deletes them.
+        for path in (log := log_files(access.home)):
             disk.replace(path.with_suffix(".damaged"), path.read_bytes())
         saved = _move(store, access, sound, end)
-    kept = f", and its log as {quoted(access.home / '*.damaged')}" if segments else ""
+    kept = f", and its log as {quoted(access.home / '*.damaged')}" if log else ""
     yield (
         f"Branch {access.name!r} could not be opened, and now has the files of checkpoint "
         f"{sound.id}. Its damaged tree is kept as {saved.id}{kept}."

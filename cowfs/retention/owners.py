@@ -9,6 +9,7 @@ from cowfs import rows as tables
 from cowfs.errors import Error, NotFound
 from cowfs.mount.owner import Access, Remote
 from cowfs.mount.service import Seal, State
+from cowfs.tree.segments import log_files
 from cowfs_store import disk
 from cowfs_store.store import Store
 
@@ -46,7 +47,7 @@ def empty_logs(store: Store, workspace: str, *, wait: bool = False) -> dict[str,
     """
     failures = {}
     for access in branches(store, workspace):
-        if not any(access.home.glob("*.log")):
+        if not log_files(access.home):
             continue
         try:
             with suppress(NotFound), access.mount_or_lock(wait=wait) as found:

@@ -114,7 +114,7 @@ class LiveBranch:
                 self._interrupted = True
                 self._rebase(self._seal_until(end, changes, background), end, changes, again)
                 self._interrupted = False
-            self._drop_sealed_log()
+            self._drop_sealed_log(compact=compact)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -152,6 +152,7 @@ class LiveBranch:
         self.base, self.head = tree, head
         self.sealed, self._changes_at_seal = row.sealed, self.files.changes
         self.files.layer = Layer(tree, row.next_inode)
+        self.files.reader.release()
         self._changes_at_save = self.files.changes
         self._changes_at_head = self.files.changes if tree.root.hex() == head.root else -1
 
@@ -203,12 +204,15 @@ class LiveBranch:
         self.files.admitted = 0  # What this frees is not for new data.
         return self.store.reserve.spend(_ROOM_FOR_RECORDS)
 
-    def _drop_sealed_log(self) -> None:
+    def _drop_sealed_log(self, *, compact: bool = False) -> None:
         with self.lock:
             spent = self.log.take_sealed(self.sealed)
             self.files.admitted = 0  # The room has changed.
         for segment in spent:
             disk.remove(segment.path)
+        if spent or compact:  # Last, since on a full disk it may need the room that they had.
+            with self.lock:
+                self.log.delete_buffer()
 
     def _make_room_to_seal(self) -> None:
         reserve, wanted = self.store.reserve, self.room_to_seal + WORKING_ROOM

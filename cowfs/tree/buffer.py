@@ -10,8 +10,12 @@ import struct
 import threading
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from cowfs_store import disk
+
+if TYPE_CHECKING:
+    from cowfs.tree.segments import Segment
 
 NAME = "buffer"
 SIZE = 256 << 10
@@ -56,36 +60,44 @@ class Buffer:
         finally:
             os.close(fd)
         self.add = self._map.write
+        self.segment: Segment | None = None
+        """The one whose end it holds. None between two stretches."""
         self.offset = 0
         """Where in the segment the stretch begins."""
-        self._fd = -1
-        self._start = self._written = 0
+        self._start = self._written = 0  # Positions: of the stretch, and of what the segment lacks.
         self._writing = threading.Lock()
 
-    def begin(self, fd: int, offset: int, position: int) -> int:
+    def begin(self, segment: "Segment", position: int) -> int:
         """Start a stretch, once the last has ended. Returns the position at which it is full."""
         with self._writing:
             self._map.seek(0)
             self._map.write(_START.pack(position))
-            self._fd, self.offset, self._start, self._written = fd, offset, position, position
+            self._start = self._written = position
+            self.segment, self.offset, segment.buffer = segment, position - segment.start, self
         return position + SIZE - _START.size
+
+    def end(self) -> None:
+        """Call once the whole stretch is written out."""
+        with self._writing:
+            if self.segment:
+                self.segment.buffer = None
+                self.segment = None
 
     def read(self, offset: int, size: int) -> bytes:
         at = _START.size + offset - self.offset
         return self._map[at : at + size]
 
-    def write_out(self, position: int, *, end: bool = False) -> None:
+    def write_out(self, position: int) -> None:
         """Bring the segment up to `position`. If that fails, the buffer still has everything."""
         with self._writing:
-            if self._fd >= 0 and (size := position - self._written) > 0:
+            if self.segment and (size := position - self._written) > 0:
                 done = self._written - self._start
                 part = memoryview(self._map)[_START.size + done :][:size]
-                disk.write(self._fd, (part,), size, self.offset + done)
+                disk.write(self.segment.fd, (part,), size, self.offset + done)
                 self._written = position
-            if end:
-                self._fd = -1
 
     def retract(self, position: int) -> None:
+        """Wipe the stretch from `position` on, or recovery would replay it."""
         with self._writing:
             at = _START.size + max(position - self._start, 0)
             self._map[at : self._map.tell()] = bytes(self._map.tell() - at)

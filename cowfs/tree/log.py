@@ -1,4 +1,9 @@
-"""A branch's log: every change, appended before the kernel gets its reply."""
+"""A branch's log: every change, appended before the kernel gets its reply.
+
+An append goes straight to the last segment, or during a burst into the buffer. The buffer's
+stretch ends at the next direct append, so entries reach a segment in order. Anything that needs
+a direct append (a sync, a roll, a retraction, a failure) only has to zero `_buffer_until`.
+"""
 
 import errno
 import os
@@ -54,9 +59,8 @@ class Log:
         self._syncing = threading.Lock()
         self._marker = -1
         self._buffer: Buffer | None = None
-        self._buffered: Segment | None = None  # The segment whose end is in the buffer.
-        self._buffer_full = 0  # Up to this position, appends need no system call.
-        self._burst = 0
+        self._buffer_until = 0  # Appends that end by this position go into the buffer.
+        self._burst = 0  # Direct appends since the last sync.
 
     def recover(self) -> Iterator[Entry]:
         """Yield what follows the starting position, then cut off a torn tail."""
@@ -98,9 +102,9 @@ class Log:
         body, data_size = encode(record), len(data)
         data_checksum = xxh3_64_intdigest(data) if data_size else 0
         frame = SIZES.pack(len(body), data_size, data_checksum) + body
-        position, tail = self.position, self._buffered
+        position, tail = self.position, self._tail
         end = position + CHECKSUM.size + len(frame) + data_size
-        if end <= self._buffer_full and tail and tail.buffer:
+        if end <= self._buffer_until and tail and tail.buffer:
             add = tail.buffer.add
             add(CHECKSUM.pack(xxh3_64_intdigest(frame, self._salt ^ position)) + frame)
             add(data)
@@ -119,7 +123,9 @@ class Log:
         if tail is None:
             return
         with self._syncing:
-            self._retract_buffered(position)
+            self._buffer_until = 0
+            if tail.buffer:
+                tail.buffer.retract(position)
             try:
                 if self.synced > position:  # Or recovery would take the shorter log for damage.
                     self._note_synced(position)
@@ -143,7 +149,7 @@ class Log:
             if self.synced >= min(wanted, self.position):
                 return
             position = self.position
-            self._burst = self._buffer_full = 0
+            self._burst = self._buffer_until = 0
             self._write_out(position)
             segments = [segment for segment in self._segments if segment.start < position]
             try:
@@ -156,7 +162,7 @@ class Log:
                     self._named = segments[-1].start
             except OSError as error:
                 # The kernel may have dropped the pages, so a later success would prove nothing.
-                self.failure, self._buffer_full = error, 0
+                self.failure, self._buffer_until = error, 0
                 raise
             with suppress(OSError):
                 self._note_synced(position)
@@ -169,7 +175,7 @@ class Log:
     def roll(self, larger_than: int = 0) -> None:
         """End the current segment, so that it can be deleted once sealed."""
         if self._tail and self.position - self._tail.start > larger_than:
-            self._tail, self._buffer_full = None, 0
+            self._tail, self._buffer_until = None, 0
 
     def take_sealed(self, position: int) -> list[Segment]:
         """Give up the segments that end by `position`, for the caller to delete."""
@@ -178,16 +184,17 @@ class Log:
             ends.append(self.position)
         count = sum(end <= position for end in ends)
         sealed, self._segments = self._segments[:count], self._segments[count:]
-        if sealed and self._buffer:
-            with suppress(OSError):  # Its copies of them must not outlive a purge.
-                self._end_buffering()
-                self._buffer = None
-                buffer.delete(self.folder)
         return sealed
+
+    def delete_buffer(self) -> None:
+        """It keeps copies of old entries, which must not outlive their segments."""
+        self._end_buffering()
+        self._buffer = None
+        buffer.delete(self.folder)
 
     def close(self) -> None:
         with self._syncing:
-            self._segments, self._tail, self._buffered, self._buffer = [], None, None, None
+            self._segments, self._tail, self._buffer = [], None, None
             self.failure = OSError(errno.EROFS, "the branch is closed")
             if self._marker >= 0:
                 os.close(self._marker)
@@ -228,33 +235,27 @@ class Log:
     def _begin_buffering(self, tail: Segment) -> None:
         try:
             if buffer.has_room(self.folder):
-                tail.buffer = self._buffer = self._buffer or Buffer(self.folder)
-                offset, self._buffered = self.position - tail.start, tail
-                self._buffer_full = tail.buffer.begin(tail.fd, offset, self.position)
+                self._buffer = self._buffer or Buffer(self.folder)
+                self._buffer_until = self._buffer.begin(tail, self.position)
                 return
         except OSError:  # It only saves time.
             pass
         self._burst = -_PATIENCE
 
-    def _retract_buffered(self, position: int) -> None:
-        self._buffer_full = 0
-        if self._buffered and self._buffer:
-            self._buffer.retract(position)
-
     def _end_buffering(self) -> None:
-        self._buffer_full = 0
-        if segment := self._buffered:
-            self._write_out(self.position, end=True)
-            self._buffered = segment.buffer = None
+        self._buffer_until = 0
+        if (held := self._buffer) and held.segment:
+            self._write_out(self.position)
+            held.end()
 
-    def _write_out(self, position: int, *, end: bool = False) -> None:
+    def _write_out(self, position: int) -> None:
         try:
             if held := self._buffer:
-                held.write_out(position, end=end)
+                held.write_out(position)
         except OSError as error:
             if error.errno not in disk.FULL or not self.make_room():
                 raise
-            self._write_out(position, end=end)
+            self._write_out(position)
 
     def _begin_segment(self) -> Segment:
         if self.failure:

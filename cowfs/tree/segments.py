@@ -15,7 +15,7 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from cowfs.errors import Damaged
-from cowfs.tree import records
+from cowfs.tree import buffer, records
 from cowfs.tree.buffer import Buffer
 from cowfs.tree.records import Record
 from cowfs_store import disk
@@ -57,9 +57,9 @@ class Payload(msgspec.Struct, gc=False):
     checksum: int
 
     def read(self) -> bytes:
-        segment, buffer = self.segment, self.segment.buffer
-        if buffer and self.offset >= buffer.offset:
-            data = buffer.read(self.offset, self.size)
+        segment, held = self.segment, self.segment.buffer
+        if held and self.offset >= held.offset:
+            data = held.read(self.offset, self.size)
         else:
             data = disk.read(segment.fd, self.size, self.offset)
         if xxh3_64_intdigest(data) != self.checksum:
@@ -75,6 +75,11 @@ class Entry(NamedTuple):
 
 def open_segments(folder: Path) -> list[Segment]:
     return [Segment(path, os.open(path, os.O_RDWR)) for path in sorted(folder.glob("*.log"))]
+
+
+def log_files(folder: Path) -> list[Path]:
+    """Every file that may hold the branch's changes."""
+    return [*sorted(folder.glob("*.log")), *folder.glob(buffer.NAME)]
 
 
 def salt_of(folder: Path) -> int:
@@ -162,6 +167,9 @@ def salvage(folder: Path, position: int) -> list[Path]:
             else:
                 continue
             kept.append(aside)
+        for path in folder.glob(buffer.NAME):  # Recovery deletes the original.
+            kept.append(folder / f"{path.name}-{suffix}")
+            disk.replace(kept[-1], path.read_bytes())
         if not kept:  # The segments are gone, and only the marker tells of them.
             kept.append(folder / f"synced-{suffix}")
             disk.replace(kept[0], marker(durable))
