@@ -87,7 +87,7 @@ def _cost(inode: Inode) -> int:
 def _files_after(tree: SealedTree, ino: int) -> Iterator[Inode]:
     """The files with content that a depth-first walk meets after `ino`."""
     barren = 0
-    while ino != ROOT:
+    while ino != ROOT and (barren := barren + 1) <= _BARREN:  # Damaged links may form a circle.
         ino, name = tree.inode(ino).links[0]
         listings = [tree.listing(ino, cookie(name))]
         while listings:
