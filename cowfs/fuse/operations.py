@@ -173,7 +173,7 @@ class Operations:
 def _status(node: int, inode: Inode) -> dict[str, int]:
     size, blocks, links = inode.size, (inode.allocated + 511) >> 9, len(inode.links)
     if inode.is_folder:
-        size, blocks, links = 4096, 8, 2 + inode.subfolders
+        size, blocks, links = 4096, 8, 2 + inode.subfolders if links or node == ROOT else 0
     return {
         "st_ino": node,
         "st_mode": inode.mode,

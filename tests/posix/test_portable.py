@@ -3,10 +3,13 @@
 import errno
 import mmap
 import os
+import stat
 
 import pytest
 
 import cowfs
+from cowfs.fuse.operations import _status
+from cowfs.tree.inode import ROOT, Inode
 from support import cli, cli_json, kill, picture, sh, texts, write
 
 
@@ -65,3 +68,11 @@ def test_a_missing_libfuse_is_named(project, monkeypatch):
     monkeypatch.setenv("FUSE_LIBRARY_PATH", str(project / "libfuse.so"))
     done = sh("cowfs mount", project, check=False)
     assert done.returncode and "libfuse2" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_deleted_folder_has_no_links():
+    folder = Inode(2, stat.S_IFDIR | 0o755, 0, 0, 0, 0, 0)
+    assert _status(2, folder)["st_nlink"] == 0
+    assert _status(ROOT, folder)["st_nlink"] == 2
+    folder.links = ((ROOT, b"kept"),)
+    assert _status(2, folder)["st_nlink"] == 2
