@@ -4,9 +4,6 @@ import os
 from contextlib import ExitStack
 from typing import Self
 
-import zstandard
-from blake3 import blake3
-
 from cowfs.errors import Damaged
 from cowfs.text import quoted
 from cowfs_store import packs
@@ -22,7 +19,6 @@ class Content:
 
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
-        self._decompress = zstandard.ZstdDecompressor().decompress
         self._packs: dict[int, int] = {}
         self._reading = ExitStack()
         self._lookups_left = 0
@@ -48,11 +44,9 @@ class Content:
                 stored = min(stored, size + packs.HEADER_SIZE)
                 fd = self._packs.get(pack) or self._open(pack)
                 data = os.pread(fd, stored - packs.HEADER_SIZE, offset + packs.HEADER_SIZE)
-                if len(data) != size and zstandard.frame_content_size(data) == size:
-                    data = self._decompress(data)
-                if len(data) == size and blake3(data).digest() == digest:
-                    return data
-        except (OSError, Damaged, zstandard.ZstdError):
+                if chunk := packs.decode_chunk(digest, data, size):
+                    return chunk
+        except (OSError, Damaged):
             pass
         self._reading.close()
         self._lookups_left = 0

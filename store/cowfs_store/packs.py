@@ -10,9 +10,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from operator import itemgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import zstandard
+from blake3 import blake3
 from xxhash import xxh3_64_intdigest
 
 from cowfs_store import disk
@@ -31,6 +32,7 @@ HEADER_SIZE = _FIELDS.size + _CHECK.size
 _BUFFER = 1 << 20
 _LONG_RUN = 96 << 10
 _size_of = itemgetter(1)
+_Data = TypeVar("_Data", bytes, memoryview)
 _LIKELY_FIELDS = re.compile(rb"[\0\1](?=...[\0-\2]...[\0-\2])(?!\0{8})", re.DOTALL)
 
 
@@ -129,7 +131,7 @@ def read_chunks(
             follows = pack, offset + size
     found: dict[Digest, Bytes] = {}
     for pack, stretches in runs.items():
-        with suppress(OSError, OverflowError, struct.error, zstandard.ZstdError):
+        with suppress(OSError, OverflowError, struct.error):
             fd = os.open(f"{folder}/{pack:016x}.pack", os.O_RDONLY)
             try:
                 for offset, run in stretches:
@@ -143,16 +145,23 @@ def read_chunks(
 
 
 def _decode_run(entries: bytes, run: list[tuple[Digest, int]], found: dict[Digest, Bytes]) -> None:
-    """The address vouches for the content, so the headers need no check of their own."""
     view, at = memoryview(entries), 0
     for digest, size in run:
-        _, codec, _, plain_size = _FIELDS.unpack_from(entries, at)
-        data: Bytes = view[at + HEADER_SIZE : at + size]
-        if codec == ZSTD and zstandard.frame_content_size(data) == plain_size <= MAX_CHUNK:
-            data = _codecs.decompress(data)
-        if address(data) == digest:
+        plain_size = _FIELDS.unpack_from(entries, at)[-1]
+        if data := decode_chunk(digest, view[at + HEADER_SIZE : at + size], plain_size):
             found[digest] = data
         at += size
+
+
+def decode_chunk(digest: Digest, stored: _Data, size: int) -> _Data | bytes | None:
+    """None if it is damaged. The address vouches for it, so its header needs no check."""
+    data: _Data | bytes = stored
+    try:
+        if len(stored) != size and zstandard.frame_content_size(stored) == size <= MAX_CHUNK:
+            data = _codecs.decompress(stored)
+    except zstandard.ZstdError:
+        return None
+    return data if len(data) == size and blake3(data).digest() == digest else None
 
 
 def scan(folder: Path, pack: int) -> Iterator[tuple[Digest, Location]]:
