@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import time
@@ -18,18 +19,22 @@ _LIBRARY = Path(os.__file__).parent
 _TEST = "import json\n\ndef test_round_trip():\n    assert json.loads(json.dumps([1])) == [1]\n"
 
 
-def task(folder: Path, inputs: Path, rounds: int, checkpoint: Action) -> None:
-    """Install, then search, edit, test and checkpoint."""
-    sh(f"git clone -q {inputs}/project .; {sys.executable} -m venv .venv", folder)
-    sh(f".venv/bin/pip install -q --no-index {inputs}/wheels/*.whl", folder)
-    checkpoint()
-    for turn in range(rounds):
-        sh(
-            f"""grep -rn 'def decode' --include '*.py' src; git status --short
-            sed -i '$ a # edit {turn}' test_all.py; .venv/bin/pytest -q test_all.py""",
-            folder,
-        )
-        checkpoint()
+def steps(inputs: Path, rounds: int) -> list[str]:
+    """Install, then search, edit and test. A checkpoint follows each step."""
+    install = f"""git clone -q {inputs}/project .; {sys.executable} -m venv .venv
+        .venv/bin/pip install -q --no-index {inputs}/wheels/*.whl"""
+    turn = """grep -rn 'def decode' --include '*.py' src; git status --short
+        sed -i '$ a # edit {}' test_all.py; .venv/bin/pytest -q test_all.py"""
+    return [install, *map(turn.format, range(rounds))]
+
+
+def task_seconds(script: list[str], contenders: list[tuple[Plain, Action]]) -> list[float]:
+    """They take each step in turn, since the machine's speed drifts within one task."""
+    totals = [0.0] * len(contenders)
+    for step in script:
+        for index, (filesystem, checkpoint) in enumerate(contenders):
+            totals[index] += timed(partial(sh, step, filesystem.path)) + timed(checkpoint)
+    return totals
 
 
 def run(bench: Bench) -> None:
@@ -43,24 +48,22 @@ def run(bench: Bench) -> None:
     fetch_wheels(inputs)
 
     ours, rounds = Cowfs(bench), bench.scaled(50)
-    shadowed = Plain(bench)
-    contenders = [
-        (ours, ours.workspace.checkpoint),
-        (Plain(bench), lambda: None),
-        (shadowed, ShadowGit(bench, shadowed.path).commit),
-    ]
 
     def clear(filesystem: Plain) -> None:
         ours.settle()
         sh("find . -mindepth 1 -delete; sync", filesystem.path)
 
-    mine, plain, git = in_turn(
-        2,
-        *(
-            (partial(clear, fs), partial(task, fs.path, inputs, rounds, save))
-            for fs, save in contenders
-        ),
-    )
+    tasks = []
+    for _ in range(3):
+        clear(ours)
+        shadowed = Plain(bench)
+        contenders = [
+            (ours, ours.workspace.checkpoint),
+            (Plain(bench), lambda: None),
+            (shadowed, ShadowGit(bench, shadowed.path).commit),
+        ]
+        tasks.append(task_seconds(steps(inputs, rounds), contenders))
+    mine, plain, git = map(statistics.median, zip(*tasks, strict=True))
     bench.record("Whole agent task", mine, plain, "plain disk, no checkpoints", 1.3)
     bench.record("Whole agent task", mine, git, "plain disk and shadow git", 1)
 
@@ -92,7 +95,7 @@ def _crowded(bench: Bench, ours: Cowfs, untar: partial[str]) -> None:
     contenders = [(ours.settle, partial(untar, fs.path)) for fs in (ours, overlay)]
     hogs = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in os.sched_getaffinity(0)]
     try:
-        bench.record("Untar with every core busy", *in_turn(3, *contenders), "fuse-overlayfs", 1)
+        bench.record("Untar with every core busy", *in_turn(7, *contenders), "fuse-overlayfs", 1)
     finally:
         for hog in hogs:
             hog.kill()
