@@ -24,7 +24,7 @@ def attempt(words: list[str]) -> None:
 
         if len(rest) == 2 and rest[1] in HARNESSES:
             reply = answer_hook(rest[1], store)
-            _leave(reply.status, reply.stdout, reply.stderr)
+            _leave(reply.returncode, reply.stdout, reply.stderr)
     elif not os.environ.get(_SANDBOX) and (printed := _checkpoint(words)):
         _leave(0, f"{printed}\n", "")
 

@@ -32,7 +32,7 @@ class LogEntry(Struct, frozen=True):
     """One checkpoint of a `History`."""
 
     checkpoint: Checkpoint
-    follows: tuple[str, ...]
+    follows: list[str]
     """Its parents as a graph shows them: past dropped checkpoints, and by way of the timer's."""
     branches: list[str]
     """The branches whose `@` it is."""
@@ -121,7 +121,7 @@ class Listing(Reading):
                 matches, before = self._matches(search, checkpoint, timeline)
                 if matches or not search:
                     follows, names = timeline.follows(checkpoint), tips.get(checkpoint.id, [])
-                    yield LogEntry(checkpoint, follows, names, matches, before)
+                    yield LogEntry(checkpoint, list(follows), names, matches, before)
 
         taken = list(islice(entries(), None if limit is None else limit + 1))
         return History(taken[:limit], head, limit is not None and len(taken) > limit)

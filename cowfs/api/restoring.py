@@ -36,12 +36,12 @@ class Outcome(Struct, frozen=True, kw_only=True, dict=True):
     saved: Checkpoint | None
     """The state that was replaced, now `@saved`. None in a dry run."""
     head: Checkpoint
-    effects: tuple[Effect, ...] = ()
+    effects: list[Effect] = []
     """Outside effects that stay in force although the files went back."""
-    conflicts: tuple[str, ...] = ()
-    stale: tuple[Process, ...] = ()
+    conflicts: list[str] = []
+    stale: list[Process] = []
     """Processes that hold a replaced file. They see its old content, and cannot write to it."""
-    closed: tuple[Checkpoint, ...] = ()
+    closed: list[Checkpoint] = []
     """For each rival that a pick closed, the checkpoint that keeps its files."""
 
     @cached_property
@@ -119,7 +119,8 @@ class Restoring(Session):
             outcome = self._rehearse(edit, SealedTree(self._store.forest, advance.root), None)
         else:
             outcome = self._switch(Switch(advance, edit))
-        return structs.replace(outcome, conflicts=conflicts)._between(*outcome.__dict__["source"])
+        source = outcome.__dict__["source"]
+        return structs.replace(outcome, conflicts=list(conflicts))._between(*source)
 
     def _switch(self, request: Switch) -> Outcome:
         with self._rows() as rows:  # A search that must give up does so before the branch pauses.
@@ -127,13 +128,13 @@ class Restoring(Session):
             planning.require_decidable(rows, self.branch, request.edit, target)
         with self._owner() as owner:
             done = owner.ask(request, Switched)
-        stale = tuple(Process(*process) for process in done.stale)
+        stale = [Process(*process) for process in done.stale]
         outcome = Outcome(
             saved=done.saved,
             head=done.head,
-            effects=done.verdict.effects,
+            effects=list(done.verdict.effects),
             stale=stale,
-            closed=done.closed,
+            closed=list(done.closed),
         )
         return outcome._between(self, self._tree(done.saved), self._tree(done.head))
 
@@ -143,5 +144,5 @@ class Restoring(Session):
             head = tables.get_checkpoint(rows, tables.get_branch(rows, self.branch).head)
             verdict = guard.admit(rows, self.branch, edit, head, target or head)
             raise DryRun
-        outcome = Outcome(saved=None, head=target or head, effects=verdict.effects)
+        outcome = Outcome(saved=None, head=target or head, effects=list(verdict.effects))
         return outcome._between(self, now, tree)

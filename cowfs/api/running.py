@@ -46,9 +46,9 @@ class RunResult(Struct, frozen=True, kw_only=True):
     after: Checkpoint
     """What the command produced. It stays in history even if it was rolled back."""
     test_returncode: int | None = None
-    test_changes: tuple[Change, ...] = ()
+    test_changes: list[Change] = []
     """What the test itself wrote. It is no part of `after`."""
-    protected: tuple[str, ...] = ()
+    protected: list[str] = []
     """The protected paths that changed."""
     rollback: Outcome | None = None
     rolled_back: bool = False
@@ -178,7 +178,7 @@ class Running(Mounting, Sandboxing, Stepping, Reading):
         }
         now = self._tree(self._seal(everything=True))
         after = self._note(result.after, facts, done.tail if result.after.run else b"")
-        written = tuple(classes.compare(self._tree(after), now, rules))
+        written = list(classes.compare(self._tree(after), now, rules))
         if written and after.verified:  # Named for the log's sake. It leaves `@` alone.
             self._take(Label(kind="auto", message=f"test: {facts[notes.TEST_COMMAND]}"))
         return structs.replace(
@@ -193,7 +193,7 @@ class Running(Mounting, Sandboxing, Stepping, Reading):
         listed = ", ".join(map(printable, paths[:_LISTED]))
         more = f" and {len(paths) - _LISTED:,} more" if len(paths) > _LISTED else ""
         self._note(result.after, {notes.PROTECTED: listed + more})
-        return structs.replace(result, returncode=result.returncode or 1, protected=tuple(paths))
+        return structs.replace(result, returncode=result.returncode or 1, protected=paths)
 
     def _execute(
         self,

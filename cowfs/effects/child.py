@@ -27,9 +27,9 @@ class Output(Struct):
 
 
 class NotStarted(NotSent):
-    """The command could not be run. `status` is what a shell would give."""
+    """The command could not be run. `returncode` is what a shell would give."""
 
-    status = 127
+    returncode = 127
 
 
 def run(
@@ -65,7 +65,7 @@ def run(
             hint="Nothing was sent. Repeat it once that is mended, or use a new key for another "
             "command.",
         )
-        failure.status = 127 if isinstance(error, FileNotFoundError) else 126
+        failure.returncode = 127 if isinstance(error, FileNotFoundError) else 126
         raise failure from None
     with child:
         try:

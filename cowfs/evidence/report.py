@@ -70,7 +70,7 @@ class RollbackRecord(Struct, frozen=True, kw_only=True):
     saved: str
     to: str
     forced: bool
-    effects: tuple[str, ...]
+    effects: list[str]
     """The keys of those that stayed in force."""
     entry: str
 

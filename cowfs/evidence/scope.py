@@ -80,7 +80,7 @@ def rollbacks(entries: Iterable[JournalEntry]) -> list[RollbackRecord]:
             saved=entry.facts["before"],
             to=entry.facts["after"],
             forced=entry.forced,
-            effects=entry.keys,
+            effects=list(entry.keys),
             entry=cited(entry),
         )
         for entry in entries

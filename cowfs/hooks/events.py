@@ -35,8 +35,8 @@ class Malformed(Exception):
 
 
 class Reply:
-    def __init__(self, status: int = 0, stdout: str = "", stderr: str = "") -> None:
-        self.status, self.stdout, self.stderr = status, stdout, stderr
+    def __init__(self, returncode: int = 0, stdout: str = "", stderr: str = "") -> None:
+        self.returncode, self.stdout, self.stderr = returncode, stdout, stderr
 
 
 class Harness:

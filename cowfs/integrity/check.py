@@ -157,8 +157,8 @@ class Check:
                     message=message,
                     workspace=folder,
                     path=printable(name) if kind == "file" else "",
-                    checkpoints=tuple(ids),
-                    branches=tuple(root.name for root in affected if root.role == "branch"),
+                    checkpoints=list(ids),
+                    branches=[root.name for root in affected if root.role == "branch"],
                 )
             )
 

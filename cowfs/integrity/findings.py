@@ -12,9 +12,9 @@ class Problem(Struct, frozen=True, kw_only=True):
     workspace: str = ""
     """Its folder."""
     path: str = ""
-    checkpoints: tuple[str, ...] = ()
+    checkpoints: list[str] = []
     """The ids of those that the damage affects."""
-    branches: tuple[str, ...] = ()
+    branches: list[str] = []
     """Those whose present files it affects."""
 
 
@@ -22,9 +22,9 @@ class Checked(Struct, frozen=True, kw_only=True):
     """What fsck found."""
 
     ok: bool
-    problems: tuple[Problem, ...]
+    problems: list[Problem]
     """After a repair, only those that remain."""
-    repairs: tuple[str, ...] = ()
+    repairs: list[str] = []
     objects: int
     bytes: int
     checkpoints: int

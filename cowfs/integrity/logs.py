@@ -46,7 +46,7 @@ def check(store: Store, workspace: WorkspaceRow, branch: BranchRow) -> Iterator[
             message=f"Data recently written to {quoted(path)} is damaged in the log.",
             workspace=str(workspace.folder),
             path=printable(path),
-            branches=(branch.name,),
+            branches=[branch.name],
         )
     if end < durable:
         yield Problem(
@@ -54,7 +54,7 @@ def check(store: Store, workspace: WorkspaceRow, branch: BranchRow) -> Iterator[
             message=f"The log of branch {branch.name!r} is damaged, {durable - end:,} bytes from "
             "its end. If the branch is mounted, copy out its latest files and unmount it first.",
             workspace=str(workspace.folder),
-            branches=(branch.name,),
+            branches=[branch.name],
         )
 
 

@@ -54,8 +54,8 @@ def fsck(store: Store, *, repair: bool, progress: Progress | None) -> Checked:
             check = Check(store, progress).run()
     return Checked(
         ok=not check.problems,
-        problems=tuple(check.problems),
-        repairs=tuple(repairs),
+        problems=list(check.problems),
+        repairs=list(repairs),
         objects=check.objects,
         bytes=check.bytes,
         checkpoints=check.checkpoints,

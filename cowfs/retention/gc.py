@@ -32,7 +32,7 @@ Choice = Callable[[Rows], list[Checkpoint]]
 class Collected(Struct, frozen=True, kw_only=True):
     """What gc did, or in a dry run would do."""
 
-    dropped: tuple[str, ...]
+    dropped: list[str]
     """The ids of the checkpoints."""
     kept: int
     freed_bytes: int
@@ -84,7 +84,7 @@ def run(
         with store.catalogue.reading() as rows:
             kept = sum(1 for one in choices for _ in refs.timeline(rows.within(one)))
         return Collected(
-            dropped=tuple(dropped),
+            dropped=list(dropped),
             kept=kept - len(dropped) * dry_run,
             freed_bytes=freed,
             store_bytes=quota.store_size(store.path) - freed * dry_run,

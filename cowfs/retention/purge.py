@@ -34,14 +34,14 @@ REWRITTEN = Table("rewritten", str)
 class Purged(Struct, frozen=True, kw_only=True):
     """What purge did, or in a dry run would do."""
 
-    paths: tuple[str, ...]
+    paths: list[str]
     """The path, and the names of its copies."""
-    checkpoints: tuple[str, ...]
+    checkpoints: list[str]
     """The ids of those that were rewritten."""
     records: int
     """How many stored objects of reports, replies, test output and state files were erased."""
     freed_bytes: int
-    remaining: tuple[Remnant, ...]
+    remaining: list[Remnant]
     dry_run: bool
 
     @property
@@ -90,11 +90,11 @@ class Purge:
             freed = 0 if dry_run else max(before - quota.store_size(store.path), 0)
         self._purge_replicas(replicas, dry_run)
         return Purged(
-            paths=tuple(map(printable, sorted({self.path}.union(*self.names.values())))),
-            checkpoints=tuple(self.checkpoints),
+            paths=list(map(printable, sorted({self.path}.union(*self.names.values())))),
+            checkpoints=list(self.checkpoints),
             records=self.records,
             freed_bytes=freed,
-            remaining=tuple(self.remaining),
+            remaining=list(self.remaining),
             dry_run=dry_run,
         )
 

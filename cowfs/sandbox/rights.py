@@ -126,4 +126,4 @@ class Rights:
 
 def _settled(outcome: "cowfs.Outcome") -> Settled:
     # The ids of processes mean nothing inside.
-    return structs.replace(outcome, stale=()), outcome.changes, outcome.state
+    return structs.replace(outcome, stale=[]), outcome.changes, outcome.state

@@ -102,7 +102,7 @@ def test_merges_that_crossed_use_both_bases(main, project):
     a.merge(b)
     b.merge(main.fork("old-a", from_=old_a))
     edit(a, {"x": "a2", "y": "b2"})
-    assert b.merge(a).conflicts == ()
+    assert b.merge(a).conflicts == []
     assert (text_in(b, "@", "x"), text_in(b, "@", "y")) == ("a2", "b2")
 
 

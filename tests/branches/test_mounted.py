@@ -106,7 +106,7 @@ def test_forks_that_each_ran_git_status_and_pytest_merge_cleanly(project):
         result = fork.run(["sh", "-ec", script], env=env, capture=True)
         assert result.ok, result.stdout
         assert ".git/index" in [change.path for change in fork.diff(result.before)]
-    assert [ws.merge(name).conflicts for name in "ab"] == [(), ()]
+    assert [ws.merge(name).conflicts for name in "ab"] == [[], []]
     script = f"git fsck; git diff --name-only; '{sys.executable}' -c 'import a,b; print(a.x+b.x)'"
     assert sh(script, project).stdout == "a.py\nb.py\n4\n"
 

@@ -64,7 +64,7 @@ def test_a_forced_rollback_and_what_it_left_are_reported(plain_ws):
     plain_ws.rollback(start, force=True)
     plain_ws.effects.confirm("pay")
     report = plain_ws.report("job")
-    assert [(back.forced, back.effects) for back in report.rollbacks] == [(True, ("pay",))]
+    assert [(back.forced, back.effects) for back in report.rollbacks] == [(True, ["pay"])]
     assert "still in force" in report.open_items[0]
 
 

@@ -41,7 +41,7 @@ class Agent:
 
     def send(self, call, phase=0, status=0, **more):
         reply = hooks.handle(self.harness, self.event(call, phase, **more).encode())
-        assert reply.status == status, reply.stderr
+        assert reply.returncode == status, reply.stderr
         assert '"allow"' not in reply.stdout
         return reply
 

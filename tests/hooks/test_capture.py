@@ -50,9 +50,9 @@ def test_the_quick_way_and_the_full_api_leave_the_same_history(tmp_path, agent_i
         for index, (call, written) in enumerate(calls):
             if index == 1:
                 ws.effects.once("elsewhere", lambda: "sent")
-            assert send(ws, agent.event(call).encode()).status == 0
+            assert send(ws, agent.event(call).encode()).returncode == 0
             write(ws.path, {written: "text"} if written else {})
-            assert send(ws, agent.event(call, 1, duration_ms=1500).encode()).status == 0
+            assert send(ws, agent.event(call, 1, duration_ms=1500).encode()).returncode == 0
         return [(c.kind, c.message, c.run, c.meta) for c in reversed(ws.log())]
 
     quick = history("quick", lambda ws, event: hooks.handle("claude", event))
@@ -176,12 +176,12 @@ def test_malformed_input_blocks_with_the_reason(project, event, cause):
 
 
 def test_unknown_events_and_fields_and_odd_text_are_no_obstacle(ws, agent):
-    assert hooks.handle("claude", b'{"hook_event_name": "Later", "cwd": 7}').status == 0
+    assert hooks.handle("claude", b'{"hook_event_name": "Later", "cwd": 7}').returncode == 0
     agent.session = "é" * 500
     call = agent.call("echo " + "long " * 10_000) | {"novelty": [1.5, None]}
     agent.send(call)
     saved = f"\ufeff{agent.event(call, 1)}\r\n".encode()
-    assert hooks.handle("claude", saved).status == 0
+    assert hooks.handle("claude", saved).returncode == 0
     assert ws.resolve().message.endswith("…")
     assert ws.baseline(ws.resolve().run)
 

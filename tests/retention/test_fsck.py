@@ -85,7 +85,7 @@ def test_a_rollback_away_from_a_damaged_tree_works(project):
     cowfs.Workspace.mount(project)
     spoil(ws, ws._store.forest.node(bytes.fromhex(bad.root)).values[-2])
     (problem,) = ws.fsck().problems
-    assert (problem.kind, problem.branches) == ("tree", ("main",))
+    assert (problem.kind, problem.branches) == ("tree", ["main"])
     assert bad.id in problem.checkpoints
     cli("rollback", good.id, cwd=project)
     assert len(os.listdir(project)) == 200

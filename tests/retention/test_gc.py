@@ -73,7 +73,7 @@ def test_named_pinned_saved_verified_and_base_checkpoints_stay(plain_ws):
     assert plain.id in dropped
     assert not {c.id for c in (pinned, verified, base, head, saved, named)} & set(dropped)
     ws.unpin(pinned)
-    assert ws.gc(keep_last=0).dropped == (pinned.id,)
+    assert ws.gc(keep_last=0).dropped == [pinned.id]
 
 
 def test_every_merge_base_of_every_two_branches_stays(plain_ws):
@@ -106,7 +106,7 @@ def test_the_standing_policy_thins_old_history_to_one_a_day(plain_ws):
         gone = policy.expired(rows, Policy(keep_within=timedelta(days=10.7), keep_daily=3))
     assert [c.id for c in gone] == ["14-1", "14-0", "13-1", "13-0", "12-1", "11-1"]
     versions(plain_ws, 3, 10)
-    assert plain_ws.gc().dropped == ()
+    assert plain_ws.gc().dropped == []
 
 
 def test_drop_gives_up_a_named_checkpoint_but_no_needed_one(plain_ws, project):
@@ -198,7 +198,7 @@ def test_unpushed_checkpoints_stay_and_a_lazy_clone_is_neither_fetched_nor_damag
 ):
     cli("replica", "add", "spare", tmp_path / "spare", "--no-encrypt", cwd=project)
     versions(plain_ws, 3)
-    assert plain_ws.gc(keep_last=1).dropped == ()
+    assert plain_ws.gc(keep_last=1).dropped == []
     cli("replica", "push", cwd=project)
     assert len(plain_ws.gc(keep_last=1).dropped) == 3
     words = "clone", tmp_path / "spare", tmp_path / "clone", "--lazy"

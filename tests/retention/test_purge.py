@@ -89,7 +89,7 @@ def test_copies_are_listed_and_a_later_purge_of_content_takes_them(plain_ws, pro
         (project / name).unlink()
     assert kinds(plain_ws.purge("token")) == ["copy", "copy"]
     done = plain_ws.purge("token", content=True)
-    assert done.complete and done.paths == ("backup/old.txt", "linked", "token")
+    assert done.complete and done.paths == ["backup/old.txt", "linked", "token"]
     assert names(plain_ws, first) == {"backup", "twin"}
     assert traces_of(TOKEN, plain_ws.store) == []
 

@@ -67,7 +67,7 @@ def test_a_protected_path_fails_the_run_whoever_changes_it(ws):
     assert "protected paths changed (tests/t.py), so this was rolled back" in done.stderr
     by_test = ws.run(["touch", "a"], test="rm tests/t.py")
     assert (by_test.returncode, by_test.after.verified) == (1, False)
-    assert ws.run(["mv", "tests", "elsewhere"]).protected == ("tests/t.py",)
+    assert ws.run(["mv", "tests", "elsewhere"]).protected == ["tests/t.py"]
     lifting = f"echo > '{ws.config.file}.off'; cp '{ws.config.file}.off' '{ws.config.file}'"
     assert ws.run(script(f"{lifting}; rm tests/t.py")).rolled_back
     assert texts(ws.path) == {"tests/t.py": "assert x"}
@@ -96,7 +96,7 @@ def test_effects_from_before_the_command_are_no_part_of_its_rollback(ws):
     ws.effects.once("mail", lambda: 1)
     ws.effects.prepare("pay")
     result = ws.run(["touch", "a"], test="false")
-    assert result.rolled_back and result.rollback.effects == ()
+    assert result.rolled_back and result.rollback.effects == []
 
 
 def test_the_command_gets_the_callers_folder_input_and_descriptors(ws):

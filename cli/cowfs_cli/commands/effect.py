@@ -61,7 +61,7 @@ def run(context: Context, key: str, words: tuple[str, ...], **options: Any) -> N
     try:
         result = effects.run(key, words, cwd=context.path("."), echo=not context.json, **options)
     except cowfs.NotStarted as error:
-        context.passes_status_on, error.exit_code = False, error.status
+        context.passes_status_on, error.exit_code = False, error.returncode
         raise
     data = output.plain_data(result)
     del data["effect"]

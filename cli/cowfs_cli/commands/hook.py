@@ -83,7 +83,7 @@ def _declare(harness: str) -> None:
             reply = answer_hook(harness, context.store)
         click.echo(reply.stdout, nl=False)
         click.echo(reply.stderr, nl=False, err=True)
-        sys.exit(reply.status)
+        sys.exit(reply.returncode)
 
 
 for _name in HARNESSES:

@@ -122,7 +122,7 @@ def _trunk(history: "cowfs.History") -> str | None:
     for entry in reversed(history.entries):
         checkpoint = entry.checkpoint
         if checkpoint.id == history.head or (
-            checkpoint.kind == "auto" and entry.follows == (trunk,)
+            checkpoint.kind == "auto" and entry.follows == [trunk]
         ):
             trunk = checkpoint.id
     return trunk or None

@@ -132,12 +132,12 @@ def _summarise(workspace: "cowfs.Workspace", result: "cowfs.RunResult", branch: 
     if result.rollback:
         with redirect_stdout(sys.stderr):  # stdout is the command's.
             views.list_effects_left(result.rollback)
-    written = tuple(change.path for change in result.test_changes if not change.cache)
+    written = [change.path for change in result.test_changes if not change.cache]
     if written and not result.rolled_back:
         _tell(f"the test itself changed {_some(written)}, which that checkpoint does not hold")
 
 
-def _some(paths: tuple[str, ...]) -> str:
+def _some(paths: list[str]) -> str:
     return ", ".join(paths[:3]) + (f" and {len(paths) - 3:,} more" if len(paths) > 3 else "")
 
 
