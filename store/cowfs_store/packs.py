@@ -1,6 +1,7 @@
 """Append-only files of compressed objects. Each entry describes itself, so packs alone
 can rebuild the index."""
 
+import errno
 import os
 import re
 import struct
@@ -203,7 +204,7 @@ class PackWriter:
         self.size = len(MAGIC)
         self._fd: int | None = disk.create(self.path)
         self._buffer = bytearray(MAGIC)
-        self._named = False
+        self._named, self._trusted = False, True
         self._kept = 0
 
     def append(self, entry: bytes) -> Location:
@@ -225,10 +226,13 @@ class PackWriter:
         return self._fd
 
     def sync(self) -> None:
-        disk.sync(self.write_out())
+        if not self._trusted:  # The kernel may have dropped the pages, so success proves nothing.
+            raise OSError(errno.EIO, "an earlier sync of the pack failed")
+        fd, self._trusted = self.write_out(), False
+        disk.sync(fd)
         if not self._named:
             disk.sync_folder(self.path.parent)
-            self._named = True
+        self._named = self._trusted = True
         self._kept = self.size
 
     def abandon(self) -> None:

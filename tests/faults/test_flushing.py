@@ -2,7 +2,7 @@
 
 import errno
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 
@@ -34,17 +34,18 @@ def test_objects_put_during_a_flush_are_kept_too(objects, monkeypatch, flushes):
     assert all(w.size == packs.sizes(objects.folder)[w.pack] for w in writers)
 
 
-def test_a_failed_flush_is_an_error_even_if_the_block_ignores_it(objects, monkeypatch):
+@pytest.mark.parametrize("overlapped", [False, True])
+def test_a_failed_flush_is_an_error_even_if_it_is_ignored(objects, monkeypatch, overlapped):
     sync = disk.sync
 
     def fail_once(_):
         monkeypatch.setattr(disk, "sync", sync)
         raise OSError(errno.EIO, "Input/output error")
 
-    with pytest.raises(cowfs.Error, match="Input/output"), objects.writing():
+    with pytest.raises(cowfs.Error, match=r"Input/output|earlier sync"), objects.writing():
         digest = objects.put(noise(500))
         monkeypatch.setattr(disk, "sync", fail_once)
-        with objects.flushing(), suppress(OSError):
+        with objects.flushing() if overlapped else nullcontext(), suppress(OSError):
             time.sleep(0.02)
             objects.put(noise(501))
             objects.flush()
