@@ -63,7 +63,7 @@ class _Server:
             from cowfs import hooks
 
             reply = hooks.handle(request.harness, request.event, self._workspace)
-            return {"status": reply.returncode, "stdout": reply.stdout, "stderr": reply.stderr}
+            return {"returncode": reply.returncode, "stdout": reply.stdout, "stderr": reply.stderr}
         except Error as error:
             return error
         except Exception as error:  # Whatever the agent sent, the next request is served.

@@ -112,7 +112,7 @@ def test_an_unanswered_call_stops_no_work_and_is_easy_to_settle(ws, agent):
     agent.does("touch more")
     refusal = cli("rollback", start, cwd=ws.path, status=3).stderr
     cli(*re.search("`cowfs (effect fail .*?)`", refusal)[1].split(), cwd=ws.path)
-    assert ws.rollback(start).effects == ()
+    assert ws.rollback(start).effects == []
 
 
 @pytest.mark.parametrize(
