@@ -90,13 +90,34 @@ def run(bench: Bench) -> None:
 
 
 def _crowded(bench: Bench, ours: Cowfs, untar: partial[str]) -> None:
-    """fuse-overlayfs never spins, so it shows what a busy machine must cost in any case."""
-    overlay = Overlay(bench)
-    contenders = [(ours.settle, partial(untar, fs.path)) for fs in (ours, overlay)]
+    sleeper, overlay = _never_spinning(bench), Overlay(bench)
+
+    def settle() -> None:
+        ours.settle()
+        sleeper.settle()
+
+    contenders = [(settle, partial(untar, fs.path)) for fs in (ours, sleeper, overlay)]
     hogs = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in os.sched_getaffinity(0)]
     try:
-        bench.record("Untar with every core busy", *in_turn(7, *contenders), "fuse-overlayfs", 1)
+        mine, asleep, theirs = in_turn(7, *contenders)
     finally:
         for hog in hogs:
             hog.kill()
             hog.wait()
+    bench.record("Untar with every core busy", mine, asleep, "cowfs that never spins", 1.1)
+    bench.record("Untar with every core busy", mine, theirs, "fuse-overlayfs")
+
+
+def _never_spinning(bench: Bench) -> Cowfs:
+    """A mount that starts on one CPU does not spin, even once it is given the others."""
+    cpus = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cpus)})
+    try:
+        filesystem = Cowfs(bench)
+    finally:
+        os.sched_setaffinity(0, cpus)
+    state = filesystem.workspace._mount_state()
+    for pid in state.pid, state.sealer_pid, state.helper_pid:
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            os.sched_setaffinity(int(thread), cpus)
+    return filesystem
