@@ -165,7 +165,7 @@ def _after_heavy_writes(bench: Bench, workspace: cowfs.Workspace, git: float) ->
     workspace.resolve()
 
     archive = bench.folder("install.tar")
-    sh(f"tar cf {archive} --exclude site-packages .", Path(os.__file__).parent)
+    sh(f"tar cf {archive} --exclude site-packages .; sync", Path(os.__file__).parent)
     script = f"for n in 1 2 3; do mkdir $n; tar xf {archive} -C $n; done"
     times = []
     with subprocess.Popen(["sh", "-c", script], cwd=workspace.path) as install:
