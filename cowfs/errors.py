@@ -59,3 +59,8 @@ class DeadMount(Error):
 
 class Busy(Error):
     """Another process is in the way."""
+
+
+def with_hint(error: Error) -> str:
+    """The cause and the next step, for an error that is kept or shown rather than raised."""
+    return f"{error} {error.hint}".strip()

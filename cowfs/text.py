@@ -3,7 +3,9 @@
 import os
 import re
 
-_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+STEERING = "\x7f-\x9f\u2028-\u202e\u2066-\u2069"
+"""The ranges of controls and bidirectional overrides, beyond those below the space."""
+_UNSAFE = re.compile(f"[\x00-\x1f{STEERING}\ud800-\udfff]")
 _NAMED = {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
 
 

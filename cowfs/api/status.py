@@ -11,7 +11,7 @@ from cowfs.api.journaling import Journaling
 from cowfs.api.reading import Reading
 from cowfs.api.replicating import Replicating
 from cowfs.effects import Effect, journal
-from cowfs.errors import Error
+from cowfs.errors import Error, with_hint
 from cowfs.evidence import attention, classes, notes
 from cowfs.evidence.notes import NOTE, Note
 from cowfs.history import refs
@@ -68,11 +68,11 @@ class Standing(Replicating, Journaling, Reading):
         problems: list[str] = []
         with self._owner() as owner:
             if isinstance(owner, Local) and owner.refusal:
-                problems.append(_sentence(owner.refusal))
+                problems.append(with_hint(owner.refusal))
             try:
                 state = self._seal(everything=True)
             except Error as error:  # A full or failing disk is when status matters most.
-                problems.append(_sentence(error))
+                problems.append(with_hint(error))
                 state = owner.ask(Inspect(), State)
         leases = self.leases.list()
         with self._rows() as rows:
@@ -89,7 +89,7 @@ class Standing(Replicating, Journaling, Reading):
         try:
             found = classes.classified(found, self._classes())
         except Error as error:
-            problems.append(_sentence(error))
+            problems.append(with_hint(error))
         resume = self._resume(head, verified or head, problems)
         replicas = self.replicas.status()
         problems += [problem for replica in replicas for problem in replica.problems]
@@ -121,7 +121,7 @@ class Standing(Replicating, Journaling, Reading):
             if holder and holder.state:
                 content = self._blob(holder.state, f"the state file of checkpoint {holder.id}")
         except Error as error:
-            problems.append(_sentence(error))
+            problems.append(with_hint(error))
         return Resume(
             checkpoint=point.id,
             run=point.run,
@@ -141,7 +141,3 @@ def _standing(rows: Rows, head: Checkpoint) -> dict[str, Note]:
     oldest = min(times)
     line = takewhile(lambda found: found.time >= oldest, refs.lineage(rows, head.id))
     return notes.standing(rows, {found.id for found in line})
-
-
-def _sentence(error: Error) -> str:
-    return f"{error} {error.hint}".strip()

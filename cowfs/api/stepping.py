@@ -18,7 +18,7 @@ from cowfs.api.checkpoints import (
 )
 from cowfs.api.restoring import Outcome, Restoring
 from cowfs.effects import guard
-from cowfs.errors import Error, Refused
+from cowfs.errors import Error, Refused, with_hint
 from cowfs.evidence import notes
 from cowfs.evidence.baseline import Baseline
 from cowfs.rows import Checkpoint, Label
@@ -123,7 +123,7 @@ class Stepping(Checkpoints, Restoring):
             outcome, step.refusal = self._take_back(step.before, step.after, rule)
             step.rolled_back = outcome is not None
         except Error as failure:
-            step.refusal = f"{failure} {failure.hint}".strip()
+            step.refusal = with_hint(failure)
         if step.refusal:
             error.add_note(f"cowfs did not roll back, and the files are kept. {step.refusal}")
 
@@ -134,7 +134,7 @@ class Stepping(Checkpoints, Restoring):
         try:
             outcome = self.rollback(before, rule=rule)
         except Refused as refused:
-            refusal = f"{refused} {refused.hint}".strip()
+            refusal = with_hint(refused)
             logger.warning("Not rolled back, and the files are kept. %s", refusal)
             self._note(after, {notes.KEPT: storable(refusal)})
             return None, refusal

@@ -12,11 +12,11 @@ from cowfs.errors import Invalid
 from cowfs.evidence.baseline import Baseline
 from cowfs.history.changes import Change, Counts
 from cowfs.rows import Checkpoint
+from cowfs.text import STEERING
 
 Format = Literal["md", "html", "json"]
 FORMATS: tuple[Format, ...] = ("md", "html", "json")
-_STEERS_A_TERMINAL = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
-"""The controls and bidirectional overrides that JSON does not have to escape."""
+_STEERS_A_TERMINAL = re.compile(f"[{STEERING}]")  # JSON does not have to escape these.
 
 
 class StepRecord(Checkpoint, frozen=True, kw_only=True):

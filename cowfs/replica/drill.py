@@ -15,7 +15,7 @@ from pathlib import Path
 from msgspec import structs
 
 from cowfs import rows as tables
-from cowfs.errors import Damaged, Error, NotFound
+from cowfs.errors import Damaged, Error, NotFound, with_hint
 from cowfs.mount import plain
 from cowfs.mount.plain import Progress, Stamps
 from cowfs.mount.writeback import WriteBack
@@ -57,7 +57,7 @@ def drill(
             _compare(store, workspace, head)
             restored = True
         except Error as error:
-            result = structs.replace(result, problem=storable(f"{error} {error.hint}".strip()))
+            result = structs.replace(result, problem=storable(with_hint(error)))
         result = structs.replace(result, ok=restored, seconds=time.monotonic() - started)
         if restored and test:
             code = _run(test, files, home)

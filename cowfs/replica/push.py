@@ -10,7 +10,7 @@ from itertools import chain
 from msgspec import structs
 
 from cowfs import rows as tables
-from cowfs.errors import Busy, Damaged, Error
+from cowfs.errors import Busy, Damaged, Error, with_hint
 from cowfs.mount.plain import Meter, Progress
 from cowfs.replica import carried, health
 from cowfs.replica.reconcile import reconcile
@@ -67,7 +67,7 @@ def pushing(
         except Error as error:
             if isinstance(error, ObjectDamaged):
                 error.hint = f"`cowfs replica push {row.name} --verify` repairs it from the store."
-            failure = storable(f"{error} {error.hint}".strip())
+            failure = storable(with_hint(error))
             if failure != row.failure:
                 with suppress(Error), store.catalogue.writing(workspace) as rows:
                     update_replica(rows, row.name, failure=failure)
