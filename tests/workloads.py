@@ -198,6 +198,26 @@ def seals(scene):
     return act
 
 
+def seals_of_unsynced_log(scene):
+    """As in a stream. The segment goes on past each seal, and only a checkpoint syncs it."""
+    scene.init()
+    scene.hide()
+
+    def act():
+        with scene.open_branch():
+            scene.append("plan", b"the first sync makes the branch's folder durable")
+            scene.branch.seal(compact=True)
+            scene.durable()
+            for size in 900, 1300:
+                scene.append("plan", noise(size))
+                scene.branch.seal()
+                scene.durable()
+            scene.append("plan", noise(600))
+            scene.checkpoint()
+
+    return act
+
+
 def recovery(scene):
     """The last mount was killed in the middle of a record."""
     scene.init()
@@ -320,6 +340,7 @@ WORKLOADS = [
     first_import,
     checkpoints,
     seals,
+    seals_of_unsynced_log,
     recovery,
     bursts,
     recovery_of_a_burst,

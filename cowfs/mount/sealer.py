@@ -5,6 +5,7 @@ A store's mounts share them. Each borrows one for one seal.
 
 import logging
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from msgspec import Struct
@@ -29,6 +30,7 @@ class _Job(Struct):
     workspace: str
     branch: str
     end: int
+    urgent: bool
     environment: list[bytes]
 
 
@@ -38,15 +40,14 @@ class Sealer:
         self.pid: int | None = None
         """The one that this mount borrowed last."""
 
-    def __call__(self, end: int) -> bool:
+    def __call__(self, end: int, urgent: bool) -> bool:
         """Seal up to `end`. False if no sealer was free or it died: then the caller seals."""
         branch = self._branch
         if not (helper := self._link.borrow(_serve, _MOST)):
             return False
         self.pid = helper.pid
-        job = _Job(
-            bytes(branch.store.path), branch.workspace, branch.name, end, keepers.environment()
-        )
+        place = bytes(branch.store.path), branch.workspace, branch.name
+        job = _Job(*place, end, urgent, keepers.environment())
         try:
             helper.channel.ask(job, bool, [2])
         except Gone:
@@ -58,14 +59,19 @@ class Sealer:
 
 
 def _serve(channel: Channel) -> None:
-    os.nice(_NICENESS)
+    # Only root may raise a priority again, but each thread has its own.
+    humble = ThreadPoolExecutor(1, initializer=os.nice, initargs=(_NICENESS,))
     while True:
         job = channel.request(_Job)
         keepers.enter(job.environment, *channel.take_descriptors(1))
         try:
             store = Store.open(Path(os.fsdecode(job.store)))  # While named, it stays open.
-            seal(store, job.workspace, job.branch, job.end)
+            if job.urgent:
+                seal(store, job.workspace, job.branch, job.end)
+            else:
+                humble.submit(seal, store, job.workspace, job.branch, job.end).result()
         except Error as error:
             channel.answer(error)
         else:
             channel.answer(True)
+            store.forest.drop_cache()  # Of what one seal has written, the next reads little.

@@ -8,6 +8,7 @@ from time import monotonic, sleep
 from cowfs.duties.timer import Timer
 from cowfs.errors import Error
 from cowfs.mount.space import Space
+from cowfs.mount.stream import Stream
 from cowfs.tree.branch import LiveBranch
 
 logger = logging.getLogger("cowfs")
@@ -18,6 +19,9 @@ _SYNC_BYTES, _SYNC_SECONDS, _MAX_UNSYNCED = 8 << 20, 1.0, 64 << 20
 # Sealing waits out an ordinary burst, with which it would compete for the CPU and the disk.
 _SEAL_BYTES, _MAX_UNSEALED_BYTES = 1536 << 20, 3 << 30
 _SEAL_CHANGES, _MAX_UNSEALED_CHANGES = 150_000, 300_000
+# A stream is held to the sealer's pace, so its log is deleted before it needs a sync, and each byte
+# goes to the disk once. Other programs wait too, so it is held only briefly for each step.
+_WINDOW, _STREAM_WAIT = _MAX_UNSYNCED - (6 << 20), 0.05
 _QUIET_SECONDS, _SEAL_SECONDS, _RETRY_SECONDS = 0.5, 10.0, 2.0
 
 
@@ -27,6 +31,7 @@ class Upkeep:
         self.watermark = 0
         self._failure = ""  # Why the last background seal or checkpoint failed.
         self._space = Space(branch)
+        self._stream = Stream(branch)
         self._timer = Timer(branch)
         self._barrier = barrier
         self._sync_due, self._sync_now = threading.Event(), threading.Event()
@@ -65,20 +70,27 @@ class Upkeep:
         """Wake the background work, and hold requests back if it has fallen far behind."""
         log = self.branch.log
         self.watermark = log.position + _STEP
-        self._sync_due.set()
-        self.stir()
-        unsynced = log.position - log.synced
-        if unsynced >= _MAX_UNSYNCED:
-            self._sync()
-        elif unsynced >= _SYNC_BYTES:
-            self._sync_now.set()
-        # Not for ever: the sealer may be waiting for a gc that is itself reading the mount.
-        deadline = monotonic() + _LONGEST_WAIT
+        with self._stream.watching():
+            self._sync_due.set()
+            self.stir()
+            if self._stream.is_on:
+                self._hold(self._fills_window, _STREAM_WAIT)
+            unsynced = log.position - log.synced
+            if unsynced >= _MAX_UNSYNCED:
+                self._sync()
+            elif unsynced >= _SYNC_BYTES and not self._stream.is_on:
+                self._sync_now.set()
+            # Not for ever: the sealer may be waiting for a gc that is itself reading the mount.
+            self._hold(self._is_far_behind, _LONGEST_WAIT)
+
+    def _hold(self, is_behind: Callable[[], bool], seconds: float) -> None:
         with self._progress:
-            while self._is_far_behind() and not (self._failure or self._stopped):
-                if monotonic() > deadline:
-                    break
-                self._progress.wait(_TICK)
+            self._progress.wait_for(
+                lambda: bool(self._failure) or self._stopped or not is_behind(), seconds
+            )
+
+    def _fills_window(self) -> bool:
+        return self.branch.log.position - self.branch.sealed >= _WINDOW
 
     def _is_far_behind(self) -> bool:
         branch = self.branch
@@ -97,13 +109,20 @@ class Upkeep:
                 logger.error("The log cannot be synced%s: %s", outcome, error)
 
     def _sync_forever(self) -> None:
-        while not self.branch.log.failure:
+        log = self.branch.log
+        while not log.failure:
             self._sync_due.wait()
-            self._sync_now.wait(_SYNC_SECONDS)
+            if self._stream.is_on:
+                owed = log.position
+                self._sync_now.wait(_SYNC_SECONDS / 2)
+                if log.synced >= owed and log.position > owed:
+                    continue
+            else:
+                self._sync_now.wait(_SYNC_SECONDS)
             self._sync_due.clear()
             self._sync_now.clear()
             with self.branch.lock:
-                self.watermark = self.branch.log.position + 1  # The next change reports.
+                self.watermark = log.position + 1  # The next change reports.
             self.stir()  # Those since the last report have not.
             self._sync()
 
@@ -120,6 +139,9 @@ class Upkeep:
             unsealed_since = (unsealed_since or now) if worth_sealing else None
             if self._timer.is_due(now, branch.unsaved):
                 self._attempt(self._autosave)
+            elif self._stream.is_on and position - branch.sealed >= _WINDOW // 2:
+                unsealed_since = None
+                self._attempt(branch.seal)
             elif unsealed_since and (
                 now - quiet_since >= _QUIET_SECONDS
                 or (branch.last_mark > branch.sealed and now - unsealed_since >= _SEAL_SECONDS)
@@ -130,6 +152,8 @@ class Upkeep:
             ):
                 unsealed_since, self._seal_now = None, False
                 self._attempt(lambda: branch.seal(background=True))
+            elif unsealed_since and self._stream.is_on:
+                self._stirred.wait(_TICK)
             elif unsealed_since:
                 sleep(_TICK)
             else:

@@ -8,6 +8,7 @@ from cowfs.tree.filesystem import Filesystem
 from cowfs.tree.inode import ROOT, TYPE_BITS, Inode, cookie
 from cowfs.tree.nodes import INODE_MASK
 from cowfs.tree.sealed import SealedTree
+from cowfs.tree.sequential import Sequential
 from cowfs_store.disk import Bytes
 
 _LARGEST_FILE = 512 << 10  # In larger ones, the kernel reads ahead by itself.
@@ -21,7 +22,7 @@ class ReadAhead:
     """It works only for programs that are seen to walk in listing order, as grep and tar do."""
 
     def __init__(self, files: Filesystem) -> None:
-        self._files = files
+        self._files, self._large = files, Sequential(files)
         self.is_due = False
         """Whether `advance` has something to do."""
         self._tree: SealedTree | None = None
@@ -38,7 +39,9 @@ class ReadAhead:
                 self._follow(layer.below, ino)
             if ino == self._ino and self._content and layer.below is self._tree:
                 return [memoryview(self._content)[offset : offset + size]]
-        return files.read_pieces(node, offset, size)
+        return files.read_pieces(
+            node, offset, size, self._large.chunks_for(node, offset, offset + size)
+        )
 
     def advance(self) -> None:
         """Expect a few more files. Until a guess has come true, their content is left alone."""

@@ -41,8 +41,8 @@ class LiveBranch:
         self.store, self.workspace, self.name = store, workspace, name
         self.lock = threading.RLock()
         """Held around every use of `files`."""
-        self.sealer: Callable[[int], bool] | None = None
-        """Seals up to a position in another process, and says whether it could be reached."""
+        self.sealer: Callable[[int, bool], bool] | None = None
+        """Seals up to a position in another process, urgently or not. False if it has none."""
         self.uncovered: tuple[str, ...] = ()
         """What the scan of the plain folder had to leave out."""
         self.unsettled: tuple[str, ...] = ()
@@ -120,7 +120,10 @@ class LiveBranch:
             self.autosaved(self.checkpoint(Label(kind="auto", message=message)))
 
     def seal(self, *, background: bool = False, compact: bool = False) -> None:
-        """Bring all that the log holds now into the store. `compact` leaves no log behind."""
+        """Bring all that the log holds now into the store. `compact` leaves no log behind.
+
+        `background` says that nobody waits for it.
+        """
         with self._sealing, disk.explained("seal the branch's log"):
             with self.lock:
                 self.log.roll(0 if compact else _KEPT_SEGMENT)
@@ -254,12 +257,13 @@ class LiveBranch:
         reserve.make_room(wanted if reserve.free() + reserve.held() >= wanted else WORKING_ROOM)
 
     def _seal_until(self, end: int, changes: int, background: bool) -> SealedTree:
-        self.log.sync()
+        self.log.publish()
         self._make_room_to_seal()
-        # Someone who waits for a little work is served sooner here than by a low-priority process.
+        # Someone who waits for a little work is served sooner here than by another process.
         here = not background and self._is_small(end, changes)
-        if here or not (self.sealer and self.sealer(end)):
+        if here or not (self.sealer and self.sealer(end, not background)):
             seal(self.store, self.workspace, self.name, end)
+        self.log.note_sealed(end)
         with self.store.catalogue.reading(self.workspace) as rows:
             return SealedTree(self.store.forest, tables.get_branch(rows, self.name).root)
 

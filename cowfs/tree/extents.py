@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -14,7 +15,9 @@ from cowfs_store.objects import Objects
 LOST = bytes(32)
 """Stands for bytes that were damaged before they were sealed. No object has this address."""
 _AT_ONCE = 128  # Bounds the memory that a read of many scraps takes.
-_NOTHING: Mapping[Digest, Bytes] = {}
+AtHand = Mapping[Digest, Bytes]
+"""Verified chunks."""
+NOTHING: AtHand = {}
 
 
 class Chunk(NamedTuple):
@@ -34,6 +37,12 @@ def clipped(extent: Extent, start: int, end: int) -> Extent:
     if first < start:
         first, skip = start, skip + start - first
     return first, min(last, end), source, skip
+
+
+def first_met(extents: Iterable[Extent]) -> list[Digest]:
+    """The chunks that begin here. One that a read begins in the middle of was fetched before."""
+    begun = (chunk.digest for _, _, chunk, skip in extents if isinstance(chunk, Chunk) and not skip)
+    return list(islice(begun, _AT_ONCE))
 
 
 class Writes:
@@ -82,7 +91,7 @@ class Reader:
         self.objects = objects
         self._last: tuple[Source, Bytes] = (None, b"")
 
-    def piece(self, extent: Extent, at_hand: Mapping[Digest, Bytes] = _NOTHING) -> Bytes:
+    def piece(self, extent: Extent, at_hand: AtHand = NOTHING) -> Bytes:
         start, end, source, skip = extent
         if source is None:
             return bytes(end - start)
@@ -97,16 +106,13 @@ class Reader:
             raise Damaged("A file's extent is longer than its chunk.")
         return data[skip : skip + end - start]
 
-    def pieces(self, extents: Iterable[Extent], start: int, end: int) -> list[Bytes]:
+    def pieces(
+        self, extents: Iterable[Extent], start: int, end: int, at_hand: AtHand = NOTHING
+    ) -> list[Bytes]:
         """The bytes from `start` to `end`, with zeros between the extents."""
         extents = list(extents)
-        # The chunk that a sequential read begins in the middle of is the last one fetched.
-        chunks = [
-            source.digest
-            for _, _, source, skip in extents
-            if isinstance(source, Chunk) and not skip
-        ]
-        at_hand = self.objects.at_hand(chunks[:_AT_ONCE]) if len(chunks) > 1 else _NOTHING
+        if not at_hand and len(wanted := first_met(extents)) > 1:
+            at_hand = self.objects.at_hand(wanted)
         parts: list[Bytes] = []
         for extent in extents:
             if extent[0] > start:

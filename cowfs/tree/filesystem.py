@@ -13,7 +13,7 @@ from time import time_ns
 from msgspec import structs
 
 from cowfs.tree import acl, records
-from cowfs.tree.extents import Chunk, Reader, Writes
+from cowfs.tree.extents import NOTHING, AtHand, Chunk, Extent, Reader, Writes
 from cowfs.tree.inode import MAX_LINKS, MAX_NAME, MAX_XATTR_BYTES, ROOT, TYPE_BITS, Inode
 from cowfs.tree.layer import Layer
 from cowfs.tree.log import Log
@@ -92,19 +92,25 @@ class Filesystem:
     def read(self, node: int, offset: int, size: int) -> bytes:
         return b"".join(self.read_pieces(node, offset, size))
 
-    def read_pieces(self, node: int, offset: int, size: int) -> list[Bytes]:
+    def read_pieces(
+        self, node: int, offset: int, size: int, at_hand: AtHand = NOTHING
+    ) -> list[Bytes]:
         inode = self.inode(node)
         end = min(offset + size, inode.size)
         if offset >= end:
             return []
-        return self.reader.pieces(self._home(node).extents(inode.ino, offset, end), offset, end)
+        return self.reader.pieces(self.extents(node, offset, end), offset, end, at_hand)
+
+    def extents(self, node: int, start: int, end: int) -> Iterator[Extent]:
+        home = self.nodes.orphans if node in self._orphans else self.layer
+        return home.extents(self.inode(node).ino, start, end)
 
     def seek(self, node: int, offset: int, whence: int) -> int:
         """SEEK_DATA and SEEK_HOLE."""
         inode = self.inode(node)
         if offset >= inode.size:
             raise refusal(errno.ENXIO)
-        for start, end, _, _ in self._home(node).extents(inode.ino, offset, inode.size):
+        for start, end, _, _ in self.extents(node, offset, inode.size):
             if whence == os.SEEK_DATA:
                 return start
             if start > offset:
@@ -396,9 +402,6 @@ class Filesystem:
                 self._commit(records.Write(ino, at, orphan.mtime), data)
         owner, times = (orphan.uid, orphan.gid), (orphan.atime, orphan.mtime, orphan.ctime)
         self._commit(records.SetAttributes(ino, orphan.mode, *owner, orphan.size, *times))
-
-    def _home(self, node: int) -> Layer:
-        return self.nodes.orphans if node in self._orphans else self.layer
 
     def _vacant(self, parent: int, name: bytes) -> Inode:
         """The folder, if `name` can be created in it."""

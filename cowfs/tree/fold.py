@@ -150,6 +150,6 @@ def store_blocks(
     objects: Objects, offset: int, blocks: Iterable[Bytes]
 ) -> Iterator[tuple[int, Chunk]]:
     """Cut and store a stream that begins at `offset` of its file."""
-    for data in cut(blocks):
-        yield offset, Chunk(objects.put(data), len(data))
+    for digest, data in cut(blocks):
+        yield offset, Chunk(objects.put(data, digest), len(data))
         offset += len(data)

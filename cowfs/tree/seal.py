@@ -1,4 +1,4 @@
-"""Move synced log into the store, giving each checkpoint in it a root."""
+"""Move log into the store, giving each checkpoint in it a root."""
 
 from msgspec import structs
 

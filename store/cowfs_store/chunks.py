@@ -1,6 +1,8 @@
 """Where content is cut, and how a piece is addressed."""
 
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 from blake3 import blake3
 from pyfastcdc import FastCDC
@@ -13,28 +15,53 @@ DIGEST_SIZE = 32
 MIN_CHUNK = 16 << 10
 AVERAGE_CHUNK = 32 << 10
 MAX_CHUNK = 128 << 10
+_PART = 1 << 20
+
+Piece = tuple[Digest, Bytes]
 
 
 def address(data: Bytes) -> Digest:
     return blake3(data).digest()
 
 
-def cut(blocks: Iterable[Bytes]) -> Iterator[Bytes]:
-    """Cut a stream by content. The cuts do not depend on how it was split into blocks."""
+def cut(blocks: Iterable[Bytes]) -> Iterator[Piece]:
+    """Cut a stream by content. The cuts do not depend on how it was split into blocks.
+
+    In a long stream a second thread cuts and hashes the next part while the caller stores one.
+    """
     rest: Bytes = b""
+    ready: list[Piece] = []
+    with ExitStack() as stack:
+        pool = None
+        for part, is_last in _parts(blocks):
+            if is_last:
+                yield from ready
+                yield from _pieces([rest, *part], whole=True)[0]
+                return
+            pool = pool or stack.enter_context(ThreadPoolExecutor(1))
+            cutting = pool.submit(_pieces, [rest, *part], whole=False)
+            yield from ready
+            ready, rest = cutting.result()
+
+
+def _parts(blocks: Iterable[Bytes]) -> Iterator[tuple[list[Bytes], bool]]:
+    part: list[Bytes] = []
+    size = 0
     for block in blocks:
-        rest = b"".join((rest, block)) if rest else block
-        if len(rest) > 2 * MAX_CHUNK:
-            # The last piece was ended by the block, not by its content.
-            *whole, rest = _pieces(rest)
-            yield from whole
-    if len(rest) > MIN_CHUNK:
-        yield from _pieces(rest)
-    elif rest:
-        yield rest
+        part.append(block)
+        if (size := size + len(block)) >= _PART:
+            yield part, False
+            part, size = [], 0
+    yield part, True
 
 
-def _pieces(data: Bytes) -> list[memoryview]:
+def _pieces(blocks: list[Bytes], *, whole: bool) -> tuple[list[Piece], Bytes]:
+    """Unless the blocks are all that is left, the last piece is given back: its end is theirs."""
+    data = b"".join(blocks)
+    if len(data) <= MIN_CHUNK:
+        return [(address(data), data)] if data else [], b""
     view = memoryview(data)
     cutter = FastCDC(AVERAGE_CHUNK, min_size=MIN_CHUNK, max_size=MAX_CHUNK)
-    return [view[piece.offset : piece.offset + piece.length] for piece in cutter.cut_buf(view)]
+    found = [view[piece.offset : piece.offset + piece.length] for piece in cutter.cut_buf(view)]
+    rest = b"" if whole else bytes(found.pop())
+    return [(address(piece), piece) for piece in found], rest

@@ -90,7 +90,7 @@ def read_ahead(fd: int, offset: int, size: int) -> None:
 
 
 def write_ahead(fd: int, offset: int, size: int) -> None:
-    """Start writing dirty pages out, so that a sync has little left to do."""
+    """Start writing dirty pages out, so that a sync has little left to do. Drop the clean ones."""
     if hasattr(os, "posix_fadvise"):
         os.posix_fadvise(fd, offset, size, os.POSIX_FADV_DONTNEED)
 

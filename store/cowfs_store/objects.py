@@ -107,11 +107,14 @@ class Objects:
             return False
         return location is not None
 
-    def put(self, data: Bytes) -> Digest:
-        """Store `data` unless an intact copy is there already. Call inside `writing`."""
+    def put(self, data: Bytes, digest: Digest = b"") -> Digest:
+        """Store `data` unless an intact copy is there already. Call inside `writing`.
+
+        `digest` is its address, if the caller has that.
+        """
         if len(data) > packs.MAX_OBJECT:
             raise Error(f"An object of {len(data)} bytes is past the limit of {packs.MAX_OBJECT}.")
-        digest, batch = address(data), self._batch
+        digest, batch = digest or address(data), self._batch
         if digest in batch.pending or digest in batch.proven:
             return digest
         # Trusting a copy that has rotted would spread its damage to new files.

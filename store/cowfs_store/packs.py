@@ -17,7 +17,7 @@ import zstandard
 from xxhash import xxh3_64_intdigest
 
 from cowfs_store import disk
-from cowfs_store.chunks import DIGEST_SIZE, MAX_CHUNK, Digest, address
+from cowfs_store.chunks import DIGEST_SIZE, MAX_CHUNK, MIN_CHUNK, Digest, address
 from cowfs_store.disk import Bytes
 from cowfs_store.errors import Damaged
 
@@ -29,8 +29,9 @@ RAW, ZSTD = 0, 1
 _FIELDS = struct.Struct("<32sBII")  # digest, codec, stored size, plain size
 _CHECK = struct.Struct("<I")
 HEADER_SIZE = _FIELDS.size + _CHECK.size
-_BUFFER = 1 << 20
+_BUFFER, _MOST_PARTS, _BULK = 1 << 20, 256, 8 << 20
 _LONG_RUN = 96 << 10
+_SAMPLE = 2 << 10
 _size_of = itemgetter(1)
 _Data = TypeVar("_Data", bytes, memoryview)
 _LIKELY_FIELDS = re.compile(rb"[\0\1](?=...[\0-\2]...[\0-\2])(?!\0{8})", re.DOTALL)
@@ -55,6 +56,8 @@ class _Codecs(threading.local):
     def __init__(self) -> None:
         self.compress = zstandard.ZstdCompressor(level=1).compress
         self.decompress = zstandard.ZstdDecompressor().decompress
+        self.in_vain = False
+        """The last large object did not shrink, so the next is judged by a sample."""
 
 
 _codecs = _Codecs()
@@ -75,12 +78,22 @@ def sizes(folder: Path) -> dict[int, int]:
 
 
 def encode_entry(digest: Digest, data: Bytes) -> bytes:
-    codec = ZSTD
-    stored: Bytes = _codecs.compress(data)
-    if len(stored) >= len(data):
-        codec, stored = RAW, data
+    stored = _compressed(data)
+    codec = RAW if stored is data else ZSTD
     fields = _FIELDS.pack(digest, codec, len(stored), len(data))
     return b"".join((fields, _CHECK.pack(xxh3_64_intdigest(fields) & 0xFFFFFFFF), stored))
+
+
+def _compressed(data: Bytes) -> Bytes:
+    """`data` itself if that is no longer."""
+    codecs, size = _codecs, len(data)
+    large = size >= MIN_CHUNK
+    if large and codecs.in_vain and len(codecs.compress(data[size // 2 :][:_SAMPLE])) >= _SAMPLE:
+        return data
+    stored = codecs.compress(data)
+    if large:
+        codecs.in_vain = len(stored) >= size
+    return stored if len(stored) < size else data
 
 
 def decode_header(entry: bytes) -> Header:
@@ -192,15 +205,16 @@ class PackWriter:
         self.path = pack_path(folder, self.pack)
         self.size = len(MAGIC)
         self._fd: int | None = disk.create(self.path)
-        self._buffer = bytearray(MAGIC)
+        self._unwritten, self._written = [MAGIC], 0
         self._named, self._trusted = False, True
-        self._kept = 0
+        self._kept = self._unsynced_entries = 0
 
     def append(self, entry: bytes) -> Location:
         location = Location(self.pack, self.size, len(entry))
-        self._buffer += entry
+        self._unwritten.append(entry)
+        self._unsynced_entries += 1
         self.size += len(entry)
-        if (size := len(self._buffer)) >= _BUFFER:
+        if (size := self.size - self._written) >= _BUFFER:
             # This starts the write-out, so no checkpoint's sync queues behind a whole pack.
             disk.write_ahead(self.write_out(), self.size - size, size)
         return location
@@ -209,9 +223,10 @@ class PackWriter:
         """Make the appended entries readable. Returns the descriptor."""
         if self._fd is None:
             self._fd = os.open(self.path, os.O_RDWR)
-        if size := len(self._buffer):
-            disk.write(self._fd, (self._buffer,), size, self.size - size)
-            self._buffer = bytearray()
+        if parts := self._unwritten:
+            parts = parts if len(parts) <= _MOST_PARTS else [b"".join(parts)]
+            disk.write(self._fd, parts, self.size - self._written, self._written)
+            self._unwritten, self._written = [], self.size
         return self._fd
 
     def sync(self) -> None:
@@ -222,7 +237,10 @@ class PackWriter:
         if not self._named:
             disk.sync_folder(self.path.parent)
         self._named = self._trusted = True
-        self._kept = self.size
+        if self.size - self._kept >= max(_BULK, self._unsynced_entries * MIN_CHUNK):
+            # Large files are cached where they were written. Twice would push all else out.
+            disk.write_ahead(fd, 0, 0)
+        self._kept, self._unsynced_entries = self.size, 0
 
     def abandon(self) -> None:
         """Give back all that follows the last sync, or one failed write would fill the disk."""

@@ -152,7 +152,7 @@ def test_a_seal_that_failed_is_tried_again_with_later_changes(scene, monkeypatch
         scene.append("plan", b"%d" % attempt)
     scene.rename("plan", "large")
 
-    def write_meanwhile(end):
+    def write_meanwhile(*_):
         scene.append("meanwhile", b"during the seal")
         return False
 

@@ -45,7 +45,9 @@ def test_cuts_depend_on_content_and_not_on_how_it_arrives():
 
     def pieces(content, step):
         blocks = (content[at : at + step] for at in range(0, len(content), step))
-        return [bytes(piece) for piece in chunks.cut(blocks)]
+        return [
+            bytes(piece) for digest, piece in chunks.cut(blocks) if digest == chunks.address(piece)
+        ]
 
     whole = pieces(data, len(data))
     assert b"".join(whole) == data

@@ -185,7 +185,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(pick=PICK, offset=SIZES, name=NAMES)
     def change_while_sealing(self, pick, offset, name):
-        def meanwhile(_):
+        def meanwhile(*_):
             self.write(pick, [(offset, 5000)])
             self.remove_while_open(pick, name)
             self.create(pick, name, S_IFREG)

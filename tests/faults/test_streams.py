@@ -1,0 +1,81 @@
+"""A stream is sealed in place of being synced. What a power cut could take stays bounded."""
+
+import os
+import stat
+
+import pytest
+
+from cowfs.mount import stream, upkeep
+from cowfs.tree.inode import ROOT
+from cowfs_store import disk
+from support import eventually
+from workloads import noise
+
+STEP, MOST_UNSYNCED = 16 << 10, 320 << 10
+
+
+@pytest.fixture
+def write(scene, monkeypatch):
+    """Appends as the request loop does, with every limit made small."""
+    limits = {"_STEP": STEP, "_MAX_UNSYNCED": MOST_UNSYNCED, "_WINDOW": MOST_UNSYNCED - 4 * STEP}
+    for name, value in (limits | {"_SYNC_BYTES": 2 * STEP}).items():
+        monkeypatch.setattr(upkeep, name, value)
+    monkeypatch.setattr(stream, "_LEAST_BYTES", 4 * STEP)
+    monkeypatch.setattr(stream, "_LONGEST_GAP", 600)
+    branch = scene.branch
+    file = branch.files.create(ROOT, b"large", stat.S_IFREG | 0o644, 0, 0)
+    pace = upkeep.Upkeep(branch, lambda: None)
+    pace.start()
+
+    def append(data, size=STEP):
+        for start in range(0, len(data), size):
+            with branch.lock:
+                end = branch.files.inode(file.ino).size
+                branch.files.write(file.ino, end, data[start : start + size])
+            if branch.log.position >= pace.watermark:
+                pace.keep_pace()
+            assert branch.log.position - branch.log.synced <= MOST_UNSYNCED + STEP
+        with branch.lock:
+            return branch.files.read(file.ino, 0, 1 << 30)
+
+    yield append
+    pace.stop()
+    branch.seal()
+
+
+@pytest.fixture
+def synced(monkeypatch):
+    """The size of each log segment when it was last synced."""
+    sizes, sync = {}, disk.sync
+
+    def note(fd):
+        if ".log" in (name := os.readlink(f"/proc/self/fd/{fd}")):
+            sizes[name] = os.fstat(fd).st_size
+        sync(fd)
+
+    monkeypatch.setattr(disk, "sync", note)
+    monkeypatch.setattr(upkeep, "_SYNC_SECONDS", 600)
+    monkeypatch.setattr(upkeep, "_STREAM_WAIT", 600)
+    return sizes
+
+
+def test_only_the_start_of_a_stream_is_synced_as_log(synced, write):
+    data = noise(4 << 20)
+    assert write(data) == data
+    assert sum(synced.values()) < len(data) / 4
+
+
+def test_small_writes_are_no_stream(synced, write):
+    data = noise(2 << 20)
+    assert write(data, 1024) == data
+    assert sum(synced.values()) >= len(data) - MOST_UNSYNCED
+
+
+def test_a_stream_whose_sealer_is_stuck_is_synced_instead(scene, write):
+    log = scene.branch.log
+    with scene.branch._sealing:
+        data = noise(2 * MOST_UNSYNCED + 3 * STEP)
+        assert write(data) == data
+        eventually(lambda: log.synced == log.position)
+        assert scene.branch.sealed == 0
+    eventually(lambda: scene.branch.sealed > 0)
