@@ -13,6 +13,7 @@ from pathlib import Path
 from benchmarks import peers
 from benchmarks.harness import Action, Bench, in_turn, sh, timed
 from benchmarks.peers import GIT, Cowfs, Overlay, Plain, ShadowGit
+from benchmarks.watched import watch
 from benchmarks.workloads import fetch_wheels
 
 _LIBRARY = Path(os.__file__).parent
@@ -56,16 +57,20 @@ def run(bench: Bench) -> None:
     tasks = []
     for _ in range(3):
         clear(ours)
-        shadowed = Plain(bench)
+        shadowed, watched = Plain(bench), Plain(bench)
+        watcher = watch(bench, watched.path)
         contenders = [
             (ours, ours.workspace.checkpoint),
+            (watched, watcher.checkpoint),
             (Plain(bench), lambda: None),
             (shadowed, ShadowGit(bench, shadowed.path).commit),
         ]
         tasks.append(task_seconds(steps(inputs, rounds), contenders))
-    mine, plain, git = map(statistics.median, zip(*tasks, strict=True))
-    bench.record("Whole agent task", mine, plain, "plain disk, no checkpoints", 1.05)
-    bench.record("Whole agent task", mine, git, "plain disk and shadow git", 1)
+        watcher.unwatch()
+    mine, watching, plain, git = map(statistics.median, zip(*tasks, strict=True))
+    for name, seconds in ("on a mount", mine), ("in a watched folder", watching):
+        bench.record(f"Whole agent task {name}", seconds, plain, "plain disk, no checkpoints", 1.05)
+        bench.record(f"Whole agent task {name}", seconds, git, "plain disk and shadow git", 1)
 
     clear(ours)
     ours.settle()

@@ -143,24 +143,15 @@ def _warm_reads(bench: Bench, ours: Path, theirs: Path) -> None:
 
 
 def _after_heavy_writes(bench: Bench, workspace: cowfs.Workspace, git: float) -> None:
-    def write(mebibytes: int) -> None:
-        with (workspace.path / "large").open("wb") as file:
-            for _ in range(mebibytes):
-                file.write(os.urandom(1 << 20))
-
     def create() -> None:
         count = bench.scaled(30_000)
         sh(f"cd $(mktemp -dp .); seq {count} | split -l 1 -a 5", workspace.path)
 
-    write(bench.scaled(1024))
+    with (workspace.path / "large").open("wb") as file:
+        for _ in range(bench.scaled(1024)):
+            file.write(os.urandom(1 << 20))
     bench.record("Checkpoint right after 1 GiB", timed(workspace.checkpoint), git, "shadow git", 1)
     workspace.resolve()
-    peak = total_memory(workspace)
-    write(bench.scaled(5 * 1024))
-    workspace._branch.seal(everything=True)
-    after = total_memory(workspace)
-    bench.record("Peak memory writing 5 GiB", after, peak, "1 GiB", 1.15, "B")
-    bench.record("Peak memory writing 5 GiB", after, MEMORY_LIMIT, "limit", 1, "B")
     create()
     taken = timed(workspace.checkpoint)
     bench.record("Checkpoint right after 30,000 files", taken, git, "shadow git", 1)

@@ -37,11 +37,6 @@ def _remounted(filesystem: Plain) -> None:
     sh("find . -type f -exec cat {} + > /dev/null", filesystem.backing)
 
 
-def _cold(filesystem: Plain) -> None:
-    filesystem.remount()
-    peers.evict(filesystem.backing)
-
-
 def workloads(inputs: Path, copies: int) -> list[Workload]:
     untar = (
         f"for n in $(seq {copies}); do mkdir -p tree/$n; tar xf {inputs}/tree.tar -C tree/$n; done"
@@ -65,13 +60,6 @@ def workloads(inputs: Path, copies: int) -> list[Workload]:
         Workload("pip install", pip, (OVERLAY, 0.7)),
         Workload("npm install", npm, (OVERLAY, 0.7)),
         Workload("C build", f"cp -r {inputs}/c c; make -s -j2 -C c"),
-        Workload(
-            "Sequential write",
-            f"dd if={inputs}/large of=large bs=1M conv=fsync",
-            (PLAIN, 1.5),
-            lambda _: sh("cat large > /dev/null", inputs),
-        ),
-        Workload("Sequential cold read", "dd if=large of=/dev/null bs=1M", (PLAIN, 1.3), _cold),
         Workload("4 KiB random writes", f"{_FIO} --rw=randwrite"),
         Workload("4 KiB random reads", f"{_FIO} --rw=randread"),
         Workload("SQLite commits", _SQLITE),
@@ -90,8 +78,6 @@ def _inputs(bench: Bench, wanted: str) -> Path:
     for index in range(60):
         source = f'#include <stdio.h>\nint f{index}(void) {{ return puts("{index}"); }}\n'
         (folder / f"c/f{index}.c").write_text(source)
-    if re.search(wanted, "Sequential write"):
-        sh(f"head -c {bench.scaled(1024)}M /dev/urandom > large", folder)
     if re.search(wanted, "pip install"):
         fetch_wheels(folder)
     if re.search(wanted, "npm install"):

@@ -9,7 +9,7 @@ from collections import deque
 from contextlib import suppress
 from time import perf_counter
 
-_SPIN = 100e-6
+_SPIN = 400e-6
 """A sleeping server takes longer to wake than the next request of a busy program takes to come."""
 _LOOK_EVERY = 2e-3
 _CROWDED_LOOKS = 3  # Fewer in a row may be only the log's own sync.
