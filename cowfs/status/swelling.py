@@ -12,7 +12,6 @@ from cowfs.history import refs
 from cowfs.history.diff import deltas
 from cowfs.history.sizes import growth
 from cowfs.text import printable, size, some
-from cowfs.tree.editor import empty_tree
 from cowfs.tree.sealed import SealedTree
 
 _CHECKPOINTS, _TREES = 40, 12
@@ -65,8 +64,10 @@ def _sizes(here: Branch, roots: list[str]) -> list[int]:
     anchor = next((at for at, root in enumerate(roots) if root in known), None)
     if anchor is None and sum(step >= _LEAST * (_FACTOR - 1) for step in steps.values()) >= _TIMES:
         anchor = 0
-    start = 0 if anchor is None else between("", roots[anchor]) - added[anchor]
-    sizes = [] if anchor is None else [start + more for more in added]
+    sizes = []
+    if anchor is not None:
+        whole = known.get(roots[anchor]) or _tree(here, roots[anchor]).totals()[1]
+        sizes = [whole - added[anchor] + more for more in added]
     if (learnt := steps | dict(zip(roots, sizes, strict=False))) != known:
         with suppress(OSError):
             file.write_bytes(msgspec.json.encode(learnt))
@@ -74,8 +75,7 @@ def _sizes(here: Branch, roots: list[str]) -> list[int]:
 
 
 def _tree(here: Branch, root: str) -> SealedTree:
-    forest = here.store.forest
-    return SealedTree(forest, bytes.fromhex(root)) if root else empty_tree(forest)
+    return SealedTree(here.store.forest, bytes.fromhex(root))
 
 
 def _grown(old: SealedTree, new: SealedTree) -> list[str]:
