@@ -68,9 +68,10 @@ class Timeline:
 
     def timer_before(self, checkpoint: Checkpoint) -> Checkpoint | None:
         """The automatic checkpoint just before it, if that has the same parent."""
-        parent = self.kept(checkpoint.parents[0]) if checkpoint.parents else None
+        if not checkpoint.parents or checkpoint.kind == "side":
+            return None
         while checkpoint.id not in self._previous and self._unread:
-            if not parent or checkpoint.kind == "side" or self._read[-1].time <= parent.time:
+            if self._read[-1].time <= self._time_of(checkpoint.parents[0]):
                 break
             self._read_page()
         found = self._previous.get(checkpoint.id)
@@ -94,6 +95,10 @@ class Timeline:
             if own or checkpoint.id in wanted:
                 wanted.update(self.follows(checkpoint))
                 yield checkpoint
+
+    def _time_of(self, checkpoint_id: str) -> datetime:
+        with self._rows() as rows:
+            return tables.get_checkpoint(rows, checkpoint_id).time
 
     def _start_below(self, key: str, count: int) -> None:
         self._read, self._latest = [], {}
