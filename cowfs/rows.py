@@ -1,13 +1,14 @@
 """The catalogue's rows for workspaces, branches and checkpoints."""
 
 import os
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct, structs
 
-from cowfs.errors import NotFound
+from cowfs.errors import Damaged, NotFound
 from cowfs_store.catalogue import Rows, Table
 from cowfs_store.chunks import Digest
 from cowfs_store.store import Store
@@ -129,6 +130,8 @@ BRANCH = Table("branch", BranchRow)
 CHECKPOINT = Table("checkpoint", Checkpoint, replicated="history")
 NAME = Table("name", str, replicated="history")
 TIMELINE = Table("timeline", str, replicated="history")
+INDEXED = Table("cache-indexed", dict[str, str], replicated="never")
+"""For each edition of the index of paths, the key in the timeline below which it is true."""
 
 
 def new_id() -> str:
@@ -208,8 +211,21 @@ def add_checkpoint(rows: Rows, checkpoint: Checkpoint) -> None:
             rows.put(NAME, checkpoint.name, checkpoint.id)
         else:  # A crash came between the log and the claim, and the name went to another.
             checkpoint = structs.replace(checkpoint, name=None)
-    rows.put(CHECKPOINT, checkpoint.id, checkpoint)
+    put_checkpoint(rows, checkpoint)
     rows.put(TIMELINE, timeline_key(checkpoint), checkpoint.id)
+
+
+def put_checkpoint(rows: Rows, checkpoint: Checkpoint) -> None:
+    """The way to give one a tree, or another, or none: later ones are compared with it."""
+    rows.put(CHECKPOINT, checkpoint.id, checkpoint)
+    if (editions := indexed(rows)) and (key := timeline_key(checkpoint)) < max(editions.values()):
+        rows.put(INDEXED, "", {edition: min(below, key) for edition, below in editions.items()})
+
+
+def indexed(rows: Rows) -> dict[str, str]:
+    with suppress(Damaged):  # A cache must not stop a seal.
+        return rows.get(INDEXED, "") or {}
+    return {}
 
 
 def new_checkpoint(

@@ -129,6 +129,7 @@ def _without_the_headless(rows: Rows, found: Found) -> Iterator[str]:
 
 def _stand_in_for_checkpoints(rows: Rows) -> list[str]:
     """Give each checkpoint that is named but lost a row, so that history can be walked."""
+    rows.delete(tables.INDEXED, "")  # The index of paths may know some that are lost.
     known = dict(rows.items(tables.CHECKPOINT))
     wanted = {parent for row in known.values() for parent in row.parents}
     for branch in rows.values(tables.BRANCH):

@@ -17,7 +17,7 @@ from cowfs.history.services import INSTANCE
 from cowfs.history.state import STATELESS
 from cowfs.replica.pulled import SEEN
 from cowfs.replica.rows import REPLICA, TAKEN_OVER
-from cowfs.rows import BRANCH, CHECKPOINT, MAIN, NAME, TIMELINE, BranchRow, Checkpoint
+from cowfs.rows import BRANCH, CHECKPOINT, INDEXED, MAIN, NAME, TIMELINE, BranchRow, Checkpoint
 from cowfs_store import changes
 from cowfs_store.catalogue import Rows
 from cowfs_store.chunks import Digest
@@ -26,6 +26,7 @@ SPECIAL_TABLES = (
     *(CHECKPOINT, NAME, TIMELINE, BLOB, NOTE),
     *(
         COUNTS,
+        INDEXED,
         INSTANCE,
         STATELESS,
         REPLICA,

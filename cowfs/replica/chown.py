@@ -34,7 +34,7 @@ def take_over(store: Store, workspace: str) -> None:
         with store.publishing(workspace) as rows:
             for checkpoint in checkpoints:
                 root = owned[bytes.fromhex(checkpoint.root)].hex()
-                rows.put(tables.CHECKPOINT, checkpoint.id, structs.replace(checkpoint, root=root))
+                tables.put_checkpoint(rows, structs.replace(checkpoint, root=root))
             for branch in branches:
                 rows.put(
                     tables.BRANCH, branch.name, structs.replace(branch, root=owned[branch.root])

@@ -124,7 +124,7 @@ class Graft:
             if have.dropped and not their.dropped:
                 revived = structs.replace(have, dropped=False, root=root, state=their.state)
                 revived = structs.replace(revived, services=their.services)
-                rows.put(tables.CHECKPOINT, have.id, revived)
+                tables.put_checkpoint(rows, revived)
             return
         name = self._free_name(their.name) if their.name and not their.dropped else None
         # Under our own branch's name it would pass for a state that our files have had.

@@ -125,7 +125,7 @@ def drop(rows: Rows, checkpoint: Checkpoint) -> None:
     gone = structs.replace(checkpoint, dropped=True, root="", state=None, services={}, name=None)
     if not checkpoint.run:  # A run's report still lists its dropped steps.
         gone = structs.replace(gone, message="", meta={}, external={})
-    rows.put(tables.CHECKPOINT, checkpoint.id, gone)
+    tables.put_checkpoint(rows, gone)
 
 
 def _meeting_points(rows: Rows, staying: Collection[str]) -> Iterator[tuple[str, list[str]]]:
