@@ -4,7 +4,7 @@ import logging
 import sys
 from collections.abc import Iterator
 from datetime import datetime, timedelta
-from itertools import islice, takewhile
+from itertools import dropwhile, islice, takewhile
 
 from msgspec import Struct
 
@@ -20,6 +20,7 @@ from cowfs.history.changes import Change, describe
 from cowfs.history.classes import classified
 from cowfs.history.fates import Fate, Fates, effects_in, effects_since
 from cowfs.history.outline import outlined
+from cowfs.history.path_index import Index
 from cowfs.history.search import PathSearch
 from cowfs.history.timeline import Timeline
 from cowfs.history.turns import Turn
@@ -34,7 +35,7 @@ __all__ = ["History", "LogEntry"]
 
 logger = logging.getLogger("cowfs")
 Moment = str | datetime | timedelta
-_MATCHES, _UNAIDED = 1000, 64
+_MATCHES = 1000
 
 
 class LogEntry(Struct, frozen=True):
@@ -131,7 +132,8 @@ def search_log(
         run = refs.run_named(rows, storable(run)) if run else None
         latest = effects_since(rows, here.name, head)
     timeline, fates = Timeline(here.store, here.workspace), Fates(here.name, head)
-    found = _narrowed(here, timeline, search) if search and not branch else iter(timeline)
+    narrowed = _Narrowed(here, timeline, search)
+    found = iter(timeline if branch else narrowed)
     if oldest:
         found = takewhile(lambda checkpoint: checkpoint.time >= oldest, found)
     if branch and start:
@@ -151,7 +153,7 @@ def search_log(
                 follows, names = timeline.follows(checkpoint), tips.get(checkpoint.id, [])
                 turn = turn_of(here, checkpoint)
                 with here.rows() as rows:
-                    after = effects_in(rows, checkpoint), fates.of(rows, checkpoint)
+                    after = effects_in(rows, checkpoint), fates.of(rows, checkpoint, narrowed.index)
                 yield LogEntry(checkpoint, list(follows), names, matches, before, turn, *after)
 
     taken = list(islice(entries(), None if limit is None else min(limit + 1, sys.maxsize)))
@@ -176,18 +178,24 @@ def turn_of(here: Branch, ref: Ref = "@") -> Turn | None:
         return turns.of(rows, checkpoint)
 
 
-def _narrowed(here: Branch, timeline: Timeline, search: PathSearch) -> Iterator[Checkpoint]:
-    """The newest are all searched, since they often hold enough. Then the index chooses."""
-    walk = iter(timeline)
-    for count, checkpoint in enumerate(walk):
-        yield checkpoint
-        if count == _UNAIDED:
-            keys = path_index.candidates(
-                here.store, here.workspace, search.literal, deleted=search.deleted
-            )
-            last = tables.timeline_key(checkpoint)
-            yield from walk if keys is None else timeline.only(k for k in keys if k < last)
-            return
+class _Narrowed:
+    """The checkpoints that may match: all that the index lacks, then those that it chooses."""
+
+    def __init__(self, here: Branch, timeline: Timeline, search: PathSearch | None) -> None:
+        self._here, self._timeline = here, timeline
+        self._search = search if search and (search.literal or search.deleted) else None
+        self.index = path_index.load(here.store, here.workspace) if search else Index()
+
+    def __iter__(self) -> Iterator[Checkpoint]:
+        here, search = self._here, self._search
+        for count, checkpoint in enumerate(self._timeline):
+            if search and count == path_index.LAG:
+                self.index = path_index.update(here.store, here.workspace, here.progress)
+            if search and (key := tables.timeline_key(checkpoint)) < self.index.below:
+                keys = self.index.candidates(search.literal, deleted=search.deleted)
+                yield from self._timeline.only(dropwhile(key.__lt__, keys))
+                return
+            yield checkpoint
 
 
 def _matches(

@@ -8,6 +8,8 @@ from cowfs.effects import journal, trail
 from cowfs.effects.records import Effect
 from cowfs.errors import Damaged
 from cowfs.history import turns
+from cowfs.history.bends import place_of, stretches
+from cowfs.history.path_index import Index
 from cowfs.rows import Checkpoint
 from cowfs_store.catalogue import Rows
 
@@ -27,14 +29,34 @@ class Fates:
         """By the last checkpoint of a reverted range, the one before its first."""
         self._open: dict[str, Fate] = {}
 
-    def of(self, rows: Rows, checkpoint: Checkpoint) -> Fate | None:
+    def of(self, rows: Rows, checkpoint: Checkpoint, index: Index) -> Fate | None:
+        """Ask about the newest first."""
         while self._next and checkpoint.id not in self._line:
-            found = tables.get_checkpoint(rows, self._next)
-            if found.time < checkpoint.time:
+            start = tables.get_checkpoint(rows, self._next)
+            found = self._skip(rows, start, checkpoint, index) if index.below else start
+            if not found or found.time < checkpoint.time:
                 break
             self._read(rows, found)
         left = checkpoint.branch == self._branch and checkpoint.kind in ("step", "run")
         return self._line.get(checkpoint.id, "rolled back" if left else None)
+
+    def _skip(
+        self, rows: Rows, start: Checkpoint, asked: Checkpoint, index: Index
+    ) -> Checkpoint | None:
+        """The next on the line that can matter. None if that is older than `asked`."""
+        if not (place := place_of(rows, start)) or place[1] >= index.below:
+            return start
+        ends = (rows.get(tables.CHECKPOINT, end) for end in (*self._open, *self._ranges))
+        stops = [stop for one in (asked, *ends) if (stop := place_of(rows, one))]
+        oldest = tables.timeline_key(asked)
+        for stretch in stretches(index.bends, place):
+            held = [stop[1] for stop in stops if stretch.holds(stop)]
+            if (key := max(held, default=stretch.first)) < oldest:
+                self._next = rows.get(tables.TIMELINE, stretch.last)
+                return None
+            if held:
+                break
+        return tables.get_checkpoint(rows, rows.get(tables.TIMELINE, key) or start.id)
 
     def _read(self, rows: Rows, found: Checkpoint) -> None:
         self._next = found.parents[0] if found.parents else None

@@ -97,7 +97,7 @@ def run(
             erase_deleted_rows(store)
             for one in choices:
                 states.sweep(store, one)
-                path_index.update(store, one)
+                path_index.update(store, one, progress, recheck=True)
             for pack in unreadable:
                 path = packs.pack_path(store.objects.folder, pack)
                 logger.warning("%s cannot be read in full. Run `cowfs fsck --repair`.", path)
@@ -145,7 +145,7 @@ def run_unattended(store: Store, workspace: str) -> None:
             erase_deleted_rows(store)
             logger.info("gc dropped %d checkpoints.", len(dropped))
         for one in choices:
-            path_index.update(store, one)
+            path_index.update(store, one, recheck=True)
 
 
 def _ceilings(choices: Mapping[str, Choice]) -> dict[str, datetime]:

@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 from cowfs import replica
 from cowfs import rows as tables
 from cowfs.errors import Busy, NotFound
-from cowfs.history import images
+from cowfs.history import images, path_index
 from cowfs.history.diff import within
 from cowfs.progress import Meter, Progress
 from cowfs.retention import maintenance, payloads, quota, remnants, roots
@@ -86,6 +86,7 @@ class Purge:
             with store.objects.writing(), suppress(_DryRun):
                 self._erase(traces, quotes, dry_run)
             if not dry_run:
+                path_index.erase(store, self.workspace)
                 self._refresh(plain=False)
                 self.remaining += [damaged_pack(store, p) for p in collect(store, self.progress)]
                 erase_deleted_rows(store)
@@ -182,7 +183,7 @@ class Purge:
     def _swap_roots(self, rows: Rows, rewritten: dict[str, str]) -> None:
         for row in rows.values(tables.CHECKPOINT):
             if root := rewritten.get(row.root):
-                rows.put(tables.CHECKPOINT, row.id, structs.replace(row, root=root))
+                tables.put_checkpoint(rows, structs.replace(row, root=root))
                 self.checkpoints.append(row.id)
         for old, new in rewritten.items():
             rows.put(REWRITTEN, old, new)
