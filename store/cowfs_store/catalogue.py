@@ -13,7 +13,7 @@ import lmdb
 import msgspec
 
 from cowfs_store import changes
-from cowfs_store.checksums import CHECKSUM, protect, verified
+from cowfs_store.checksums import protect, verified
 from cowfs_store.database import Database
 from cowfs_store.errors import Damaged, StorageFailed
 from cowfs_store.shadow import Changes, Recording, Shadow
@@ -96,16 +96,6 @@ class Rows:
 
     def values(self, table: Table[Row], prefix: str = "") -> list[Row]:
         return [row for _, row in self.items(table, prefix)]
-
-    def checksums(self, table: Table[Row]) -> dict[bytes, bytes]:
-        """By key. It tells which rows have changed, in a tenth of the time of reading them."""
-        prefix, cursor, found = self._key(table, ""), self.transaction.cursor(), {}
-        skip, end = len(prefix), prefix + b"\xff"
-        for key, stored in cursor if cursor.set_range(prefix) else ():
-            if (key := bytes(key)) >= end:
-                break
-            found[key[skip:]] = bytes(stored[-CHECKSUM:])
-        return found
 
     def clear(self) -> None:
         """Delete every row of this scope."""
