@@ -4,6 +4,7 @@ It is a cache in a file, and is believed only as far as the catalogue vouches fo
 """
 
 import heapq
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import groupby, islice
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
-from xxhash import xxh32_hexdigest
+from xxhash import xxh3_64_intdigest, xxh32_hexdigest
 
 from cowfs import rows as tables
 from cowfs.errors import Damaged, Error
@@ -28,13 +29,13 @@ from cowfs_store.checksums import protect, verified
 from cowfs_store.replica.lazy import origins_of
 from cowfs_store.store import Store
 
-LAG = 128
+LAG = 32
 """So many checkpoints are searched quickly enough without it."""
-_MOST_PATHS, _MOST_EDITIONS = 1000, 4
+_MOST_PATHS, _MOST_EDITIONS, _SIZE = 1000, 4, 4
 _ANY_PATH, _DELETION = b"*", b"-"
 
 
-class Index(Struct, array_like=True):
+class Index(Struct):
     edition: str = ""
     below: str = ""
     """It speaks for the checkpoints whose keys in the timeline are lower."""
@@ -60,11 +61,14 @@ class Index(Struct, array_like=True):
 def load(store: Store, workspace: str) -> Index:
     """Without a sound file, it speaks for no checkpoint."""
     with suppress(OSError, Damaged, msgspec.DecodeError):
-        stored = _file(store, workspace).read_bytes()
-        index = msgspec.msgpack.decode(verified(b"", stored), type=Index)
-        with store.catalogue.reading(workspace) as rows:
-            index.below = tables.indexed(rows).get(index.edition, "")
-        return index
+        with _file(store, workspace).open("rb", buffering=0) as file:
+            size = int.from_bytes(file.read(_SIZE), "little")
+            head = verified(b"", file.read(min(size, os.fstat(file.fileno()).st_size)))
+            lines = file.read()  # Apart from the rest, so that they are never copied.
+        edition, found, checksum = msgspec.msgpack.decode(head, type=tuple[str, Bends, int])
+        if xxh3_64_intdigest(lines) == checksum:
+            with store.catalogue.reading(workspace) as rows:
+                return Index(edition, tables.indexed(rows).get(edition, ""), found, lines)
     return Index()
 
 
@@ -124,7 +128,9 @@ def _announce(store: Store, workspace: str, old: str, new: str) -> tuple[str, st
 
 
 def _save(store: Store, workspace: str, index: Index) -> None:
-    disk.replace(file := _file(store, workspace), protect(b"", msgspec.msgpack.encode(index)))
+    facts = index.edition, index.bends, xxh3_64_intdigest(index.lines)
+    head, file = protect(b"", msgspec.msgpack.encode(facts)), _file(store, workspace)
+    disk.replace(file, len(head).to_bytes(_SIZE, "little") + head + index.lines)
     with store.catalogue.reading(workspace) as rows:
         if index.edition not in tables.indexed(rows):  # It may tell of a path just purged.
             disk.remove(file)
