@@ -1,12 +1,11 @@
-"""Tar export against GNU tar on the plain folder, its memory, and searching a long history."""
+"""Tar export against GNU tar on the plain folder, and its memory."""
 
-import os
 import random
 import subprocess
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import BIN, Bench, file_name, in_turn, sh, timed
+from benchmarks.harness import BIN, Bench, in_turn, sh
 
 
 def run(bench: Bench) -> None:
@@ -22,7 +21,6 @@ def run(bench: Bench) -> None:
                 file.write(data if index % 2 else data[: 1 << 19].hex().encode())
     large = _against_tar(bench, folder, "512 MiB in four files")
     bench.record("export memory, 512 MiB", large, small, "10,000 files", 1.5, "B")
-    _search(bench)
 
 
 def _against_tar(bench: Bench, folder: Path, name: str) -> int:
@@ -58,18 +56,3 @@ def _peak_memory(words: list[Path | str]) -> int:
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
     return int(subprocess.check_output([BIN / "python", "-c", script, *words]).split()[-1]) * 1024
-
-
-def _search(bench: Bench) -> None:
-    files, steps = bench.scaled(2000), bench.scaled(2000)
-    workspace = bench.mount(folder := bench.tree(files))
-    os.unlink(folder / file_name(0))
-    for step in range(steps):
-        (folder / file_name(1 + step % (files - 1))).write_text(str(step))
-        workspace.checkpoint()
-    workspace.log(limit=1)
-    listing = timed(partial(sh, "cowfs log", folder))
-    for words in f"{file_name(0)} --deleted", "--deleted":
-        taken = timed(partial(sh, f"cowfs log {words}", folder))
-        bench.record(f"log {words}, {steps:,} checkpoints", taken, listing, "cowfs log")
-    workspace.unmount()

@@ -43,6 +43,11 @@ def command(workspace: cowfs.Workspace, words: str):
     return partial(sh, f"cowfs {words}", workspace.path, COWFS_HOME=str(workspace.store))
 
 
+def lose_index(workspace: cowfs.Workspace) -> None:
+    for file in workspace.store.glob("branches/*/changed"):
+        file.unlink()
+
+
 def run(bench: Bench) -> None:
     both = [with_history(bench, steps) for steps in (bench.scaled(20_000), VERSIONS)]
     peer = f"{VERSIONS} checkpoints"
@@ -58,10 +63,9 @@ def run(bench: Bench) -> None:
     for ws in both:
         ws.undo()
     bench.record("`undo` in Python", *in_turn(11, *((ws.redo, ws.undo) for ws in both)), peer, 1.5)
-    searches = {"log PATH": "log early", "log --deleted": "log --deleted"}
-    for when, limit in (", before any gc", None), ("", 1.5):
-        for name, words in searches.items():
-            times = in_turn(7, *((None, command(ws, words)) for ws in both))
-            bench.record(f"`cowfs {name}`{when}", *times, peer, limit)
-        for ws in both:
-            ws.gc()  # It indexes the paths, and drops nothing that is so young.
+    commands = {"status": "status", "log PATH": "log early", "log --deleted": "log --deleted"}
+    for name, words in commands.items():
+        times = in_turn(11, *((None, command(ws, words)) for ws in both))
+        bench.record(f"`cowfs {name}`", *times, peer, 1.5)
+    times = in_turn(1, *((partial(lose_index, ws), command(ws, "log early")) for ws in both))
+    bench.record("`cowfs log PATH` that must make the whole index", *times, peer)
