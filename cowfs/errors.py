@@ -64,3 +64,11 @@ class Busy(Error):
 def with_hint(error: Error) -> str:
     """The cause and the next step, for an error that is kept or shown rather than raised."""
     return f"{error} {error.hint}".strip()
+
+
+def how_to_add(extra: str) -> str:
+    """The hint for a missing extra. Without `--force`, pipx leaves an installed program alone."""
+    return (
+        f"Install the extra agent-cowfs[{extra}]: in a clone, `pipx install --force '.[{extra}]'`, "
+        f"or in a virtualenv `pip install '.[{extra}]'`."
+    )

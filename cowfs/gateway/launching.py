@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from cowfs.client.branch import Branch
-from cowfs.errors import Error, Invalid
+from cowfs.errors import Error, Invalid, how_to_add
 from cowfs.gateway.requests import Origin
 from cowfs.gateway.traffic import Traffic
 
@@ -70,11 +70,7 @@ class Gateway:
         if root:
             raise Invalid("The gateway cannot serve --root.", hint="Use it with --sandbox instead.")
         if not find_spec("h11"):
-            raise Error(
-                "The gateway needs the h11 package.",
-                hint="Install the extra agent-cowfs[gateway]: in a clone, "
-                "`pipx install --force '.[gateway]'`.",
-            )
+            raise Error("The gateway needs the h11 package.", hint=how_to_add("gateway"))
         from cowfs.gateway.proxy import Proxy
 
         self._env, self._sandboxed = os.environ if env is None else env, sandboxed

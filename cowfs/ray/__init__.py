@@ -28,7 +28,7 @@ from cowfs.workspace import Workspace
 try:
     import ray
 except ModuleNotFoundError as missing:
-    raise ImportError("cowfs.ray needs Ray: pip install 'agent-cowfs[ray]'") from missing
+    raise ImportError("cowfs.ray needs Ray. Install the extra: agent-cowfs[ray].") from missing
 
 __all__ = ["Attempt", "run"]
 

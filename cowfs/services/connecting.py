@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from cowfs.errors import Error
+from cowfs.errors import Error, how_to_add
 from cowfs.services import urls
 from cowfs.text import printable
 
@@ -14,7 +14,7 @@ try:
 except ImportError as error:
     raise Error(
         f"A PostgreSQL service needs the extra `postgres` ({error}).",
-        hint="Run `pip install 'agent-cowfs[postgres]'`.",
+        hint=how_to_add("postgres"),
     ) from None
 
 Connection = psycopg.Connection[tuple[Any, ...]]

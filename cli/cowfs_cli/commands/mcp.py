@@ -5,6 +5,7 @@ import sys
 import click
 
 import cowfs
+from cowfs.errors import how_to_add
 from cowfs_cli.context import Context, command
 
 
@@ -36,10 +37,7 @@ def mcp(
     if server or name or run_id:
         raise click.UsageError("SERVER, --name and --run need --wrap.")
     if not importlib.util.find_spec("mcp"):
-        raise cowfs.Error(
-            "`cowfs mcp` needs the mcp package.",
-            hint="Install the extra agent-cowfs[mcp]: in a clone, `pipx install --force '.[mcp]'`.",
-        )
+        raise cowfs.Error("`cowfs mcp` needs the mcp package.", hint=how_to_add("mcp"))
     from cowfs_cli.mcp_server import build
 
     build(context).run()

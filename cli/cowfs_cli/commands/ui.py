@@ -4,6 +4,7 @@ import sys
 import click
 
 import cowfs
+from cowfs.errors import how_to_add
 from cowfs_cli.context import Context, command
 from cowfs_cli.merge_options import complete_branch
 
@@ -17,10 +18,7 @@ def ui(context: Context, branch: str | None) -> None:
     Every edit first shows what it would change, and the command that does the same.
     """
     if not importlib.util.find_spec("textual"):
-        raise cowfs.Error(
-            "`cowfs ui` needs the textual package.",
-            hint="Install the extra agent-cowfs[ui]: in a clone, `pipx install --force '.[ui]'`.",
-        )
+        raise cowfs.Error("`cowfs ui` needs the textual package.", hint=how_to_add("ui"))
     if context.json or not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise cowfs.Invalid(
             "`cowfs ui` needs a terminal, and prints no JSON.",
