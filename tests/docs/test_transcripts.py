@@ -116,8 +116,8 @@ def test_the_readme(home):
     install, *flows = blocks("README.md", "sh")
     assert install.startswith("pipx install") and len(flows) == 2
     before = picture(home / "project")
-    for flow in flows:
-        assert "Removing .env" in sh(flow, home).stdout
+    for flow, folder in zip(flows, (home, home / "project"), strict=True):
+        assert "Removing .env" in sh(flow, folder).stdout
         assert picture(home / "project") == before
     (program,) = blocks("README.md", "python")
     sh(f"python3 -c {shlex.quote(program)}", home)
