@@ -1,4 +1,4 @@
-"""Every relative link in the manual leads somewhere."""
+"""Every relative link in the manual leads somewhere, and every module that it names exists."""
 
 import re
 from urllib.parse import unquote, urlsplit
@@ -43,6 +43,12 @@ def broken(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(CHECKOUT)))
 def test_links_and_anchors_exist(page):
     assert broken(page) == []
+
+
+def test_named_modules_exist():
+    tops = [CHECKOUT / top for top in (".", "cowfs", "cli/cowfs_cli", "store/cowfs_store", "tests")]
+    named = {name for page in PAGES for name in re.findall(r"`(\w+/[\w/]+\.py)`", prose(page))}
+    assert named and [name for name in named if not any((t / name).exists() for t in tops)] == []
 
 
 def test_a_missing_file_or_heading_is_noticed(tmp_path):
