@@ -215,8 +215,11 @@ def _holding(works: Iterator[_Work], step: Checkpoint) -> _Work:
     for work in works:
         if any(found.id == step.id for found in work.steps):
             return work
+    cause = "is no step of an agent or of `cowfs run`"
+    if step.kind in _STEPS:
+        cause = "has been taken back already, or is not on this branch"
     raise NotFound(
-        f"Checkpoint {step.id[:8]} is no step of this branch, or has been taken back already.",
+        f"Checkpoint {step.id[:8]} {cause}.",
         hint="`cowfs revert REF` takes back any checkpoint's changes.",
     )
 

@@ -145,7 +145,7 @@ def test_an_earlier_turn_is_undone_and_redone(session, project):
         await me.does("] u", "Undo this turn?", "stay in force", "A notes.md")
         await me.does("y", "undone")
         assert (texts(project)["notes.md"], texts(project)["app.py"]) == ("mine\n", NEW)
-        await me.does("u", "is no step of this branch")
+        await me.does("u", "has been taken back already")
         await me.does("enter")
         await me.does("U", "D notes.md", "y do it")
         await me.does("y", "Redone")

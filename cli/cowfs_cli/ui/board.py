@@ -248,7 +248,7 @@ class Board(App[None]):
         if row and row.change:
             own = [("r", "restore" if row.change.change == "removed" else "revert file")]
         elif row and row.entry and not row.effect:
-            own = [("u", "undo turn")] * bool(row.entry.turn)
+            own = [("u", "undo turn")] * bool(row.entry.turn and row.entry.taken_back != "undone")
             own += [("r", "revert step")] * (not row.turn)
         rest = [("/", "search"), ("d", "deleted")] if self._query == Query() else [("Esc", "all")]
         return [("→", "diff"), *own, *rest]
