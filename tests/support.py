@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import pty
 import shutil
 import signal
 import stat
@@ -14,7 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from cowfs.system import family
+from cowfs.fuse import device
+from cowfs.system import family, table
 
 BIN = Path(sys.executable).parent
 CHECKOUT = Path(__file__).parents[1]
@@ -117,6 +119,20 @@ def cli_json(*words, cwd, status=0):
     return json.loads(cli(*words[:cut], "--json", *words[cut:], cwd=cwd, status=status).stdout)
 
 
+def on_a_terminal(*words, cwd, **variables):
+    """What the real command prints there."""
+    ours, theirs = pty.openpty()
+    env = os.environ | {"LINES": "24", "COLUMNS": "80"} | variables
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    with subprocess.Popen([BIN / "cowfs", *words], cwd=cwd, env=env, **streams):
+        os.close(theirs)
+        printed = b""
+        with suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+            while data := terminal.read(65536):
+                printed += data
+    return printed.decode()
+
+
 def write(folder, files):
     """Create files from a mapping of relative paths to text or bytes."""
     for name, content in files.items():
@@ -150,6 +166,10 @@ def picture(folder, times=True):
     return result
 
 
+def mounts_in(folder):
+    return [mount.path for mount in table.mounts() if mount.path.is_relative_to(folder)]
+
+
 def eventually(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
@@ -181,3 +201,9 @@ def kill(*pids):
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
     eventually(lambda: not any(map(is_running, pids)))
+
+
+def reboot(workspace):
+    """What a restart of the machine leaves of a mount."""
+    crash(workspace)
+    device.unmount(workspace.path, dead=True)

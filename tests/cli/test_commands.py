@@ -1,29 +1,14 @@
 """The commands' output, exit codes and refusals."""
 
 import os
-import pty
-import subprocess
 
 import pytest
 
 import cowfs
 from cowfs.fuse import device
-from support import BIN, cli, cli_json, picture, sh, texts, write
+from support import cli, cli_json, on_a_terminal, picture, sh, texts, write
 
 ODD = "odd\udcff\x1b[2J\n[red]é"
-
-
-def on_a_terminal(*words, cwd):
-    ours, theirs = pty.openpty()
-    with subprocess.Popen([BIN / "cowfs", *words], cwd=cwd, stdout=theirs, stderr=theirs):
-        os.close(theirs)
-        shown = b""
-        try:
-            while data := os.read(ours, 4096):
-                shown += data
-        except OSError:
-            os.close(ours)
-    return shown.decode()
 
 
 def test_a_first_meeting_on_a_plain_folder(project):
@@ -75,7 +60,7 @@ def test_odd_names_give_valid_json_and_a_safe_terminal(plain_ws, project):
     assert [change["path"] for change in cli_json("diff", cwd=project)["changes"]] == [ODD]
     cli("checkpoint", "-m", ODD, cwd=project)
     for words in ["show", "-p"], ["diff", "@~1"], ["log"], ["cat", "@", ODD], ["cat", "@~1", ODD]:
-        shown = on_a_terminal(*words, cwd=project)
+        shown = on_a_terminal(*words, cwd=project, PAGER="cat")
         assert "\x1b[2J" not in shown and "\x1b]" not in shown and "\\x1b" in shown
 
 

@@ -1,10 +1,8 @@
 """What a person reads, and the words that git has taught them to type."""
 
 import os
-import pty
 import subprocess
 import sys
-from contextlib import suppress
 
 import pytest
 from click.testing import CliRunner
@@ -15,8 +13,8 @@ from cowfs_cli import menu
 from cowfs_cli.context import Context
 from cowfs_cli.main import cli
 from cowfs_cli.mcp_server import Tools
-from support import BIN, sh, texts, write
 from support import cli as real
+from support import on_a_terminal, sh, texts, write
 
 INSTALL = "mkdir deps; for n in $(seq 40); do echo $n >deps/$n.js; done; echo 2 >z.py; rm notes.md"
 
@@ -36,19 +34,6 @@ def installed(project):
     ws = cowfs.Workspace.init(project)
     ws.run(["sh", "-c", INSTALL])
     return ws
-
-
-def on_a_terminal(*words, cwd, **variables):
-    ours, theirs = pty.openpty()
-    env = os.environ | {"LINES": "24", "COLUMNS": "80"} | variables
-    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
-    with subprocess.Popen([BIN / "cowfs", *words], cwd=cwd, env=env, **streams):
-        os.close(theirs)
-        printed = b""
-        with suppress(OSError), open(ours, "rb", buffering=0) as terminal:
-            while data := terminal.read(65536):
-                printed += data
-    return printed.decode()
 
 
 def test_every_list_folds_what_git_ignores_and_all_unfolds_it(installed, say):

@@ -12,8 +12,8 @@ import pytest
 import cowfs
 from cowfs.diagnosis import trial_mount
 from cowfs.mounting import login
-from cowfs.system import bubblewrap, machine, table
-from support import cli, cli_json, is_running, ordinary_user, picture, sh, write
+from cowfs.system import bubblewrap, machine
+from support import cli, cli_json, is_running, mounts_in, ordinary_user, picture, sh, write
 
 
 @pytest.fixture
@@ -26,10 +26,6 @@ def temporary(tmp_path, monkeypatch):
 
 def finding(name):
     return next(check for check in cowfs.doctor() if check.name == name)
-
-
-def mounts_in(folder):
-    return [mount for mount in table.mounts() if mount.path.is_relative_to(folder)]
 
 
 def stand_in(monkeypatch, folder, program, script):

@@ -8,23 +8,11 @@ import pytest
 
 import cowfs
 from cowfs.effects import journal
-
-
-def never():
-    pytest.fail("the action ran")
+from effects.acting import left, never, step
 
 
 def act(ws, key, **options):
     return ws.effects.once(key, lambda: f"did {key}", **options)
-
-
-def step(ws, name):
-    (ws.path / name).write_text(name)
-    return ws.checkpoint(name)
-
-
-def left(outcome):
-    return [effect.key for effect in outcome.effects]
 
 
 def test_case_17_a_confirmed_email_is_reported_replayed_and_not_sent_under_a_new_key(ws):

@@ -4,16 +4,13 @@ import pytest
 
 import cowfs
 from cowfs.effects import journal
+from effects.acting import left
 
 
 def pay(ws, key="k"):
     ws.effects.once(key, lambda: "paid", label="pay")
     (ws.path / key).touch()
     return ws.checkpoint(message="paid")
-
-
-def left(outcome):
-    return [effect.key for effect in outcome.effects]
 
 
 def assert_held(ws):

@@ -8,10 +8,7 @@ from datetime import timedelta
 import pytest
 
 import cowfs
-
-
-def never():
-    pytest.fail("the action ran")
+from effects.acting import never
 
 
 def times_out():

@@ -6,11 +6,7 @@ import pytest
 
 import cowfs
 from cowfs.effects import journal
-
-
-def step(ws, name):
-    (ws.path / name).write_text(name)
-    return ws.checkpoint(name)
+from effects.acting import step
 
 
 def held(ws):

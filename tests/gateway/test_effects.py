@@ -12,6 +12,7 @@ import cowfs
 from cowfs.effects import interception
 from cowfs.gateway import exchange
 from cowfs.gateway.requests import excerpt
+from effects.acting import states
 from support import cli, cli_json, eventually
 
 
@@ -25,10 +26,6 @@ def ws(plain_ws):
 def client(ws, behind):
     with behind(ws) as made:
         yield made
-
-
-def states(ws):
-    return [effect.state for effect in ws.effects.list()]
 
 
 @pytest.mark.parametrize("method", ["POST", "PUT", "PATCH", "DELETE"])

@@ -10,11 +10,8 @@ import pytest
 
 import cowfs
 from cowfs.harness import shell
+from effects.acting import states
 from support import BIN, cli, cli_json, write
-
-
-def states(ws):
-    return [effect.state for effect in ws.effects.list()]
 
 
 @pytest.mark.parametrize("kind", ["ws", "plain_ws"])

@@ -12,6 +12,7 @@ from cowfs.effects import journal
 from cowfs.harness import events, rules, shell
 from cowfs.settings.hooks import DEFAULTS
 from cowfs_store.store import Store
+from effects.acting import states
 from support import cli
 
 PAY = "curl -d amount=5 https://pay.example/charges"
@@ -51,10 +52,6 @@ def test_the_default_rules(agent_in, command, expected):
 def test_any_text_can_be_read_as_a_script(script):
     assert all(commands := [*shell.commands(script)])
     assert all(command in commands for command in shell.detached(script))
-
-
-def states(ws):
-    return [effect.state for effect in ws.effects.list()]
 
 
 @pytest.fixture

@@ -5,12 +5,11 @@ import random
 import pytest
 
 import cowfs
-from cowfs.fuse import device
 from cowfs_store import packs
 from cowfs_store.checksums import protect
 from cowfs_store.chunks import address
 from cowfs_store.database import Database
-from support import cli, cli_json, crash, sh, texts, write
+from support import cli, cli_json, reboot, sh, texts, write
 
 CONTENT = random.Random(0).randbytes(5000)
 
@@ -34,11 +33,6 @@ def history(ws):
     (ws.path / "dir/précieux").unlink()
     ws.resolve(ws.checkpoint())
     return taken
-
-
-def reboot(ws):
-    crash(ws)
-    device.unmount(ws.path, dead=True)
 
 
 def test_fsck_names_the_damaged_file_and_its_checkpoints(plain_ws, project):

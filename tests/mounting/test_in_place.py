@@ -7,12 +7,7 @@ import pytest
 
 import cowfs
 from cowfs.fuse import device
-from support import cli, cli_json, crash, eventually, is_running, picture, sh, texts, write
-
-
-def reboot(ws):
-    crash(ws)
-    device.unmount(ws.path, dead=True)
+from support import cli, cli_json, crash, eventually, is_running, picture, reboot, sh, texts, write
 
 
 def test_after_a_reboot_the_folder_shows_a_note_and_mount_brings_all_back(project):

@@ -2,28 +2,16 @@
 
 import errno
 import os
-import subprocess
 
 import pytest
 
 import cowfs
+from permissions import OTHER, USER, mode_of, succeeds
 from support import picture, sh
-
-USER, OTHER = 60_001, 60_002
 
 
 def acl_of(path):
     return " ".join(sh(f"getfacl -cnE {path.name}", path.parent).stdout.split())
-
-
-def mode_of(path):
-    return path.stat().st_mode & 0o7777
-
-
-def succeeds(user, script, folder, groups=()):
-    command = ["sh", "-ec", script]
-    done = subprocess.run(command, cwd=folder, user=user, group=user, extra_groups=groups)
-    return done.returncode == 0
 
 
 def test_the_mode_and_the_mask_follow_each_other(folder, not_portable):

@@ -2,26 +2,13 @@
 
 import errno
 import os
-import subprocess
 import time
 
 import pytest
 
 import cowfs
+from permissions import OTHER, USER, mode_of, succeeds
 from support import sh, write
-
-USER, OTHER = 60_001, 60_002
-
-
-def as_user(user, script, folder):
-    """Whether it succeeded. Paths are relative, as the scratch folder is private."""
-    command = ["sh", "-ec", script]
-    done = subprocess.run(command, cwd=folder, user=user, group=user, extra_groups=[], timeout=30)
-    return done.returncode == 0
-
-
-def mode_of(path):
-    return path.stat().st_mode & 0o7777
 
 
 @pytest.fixture
@@ -83,25 +70,25 @@ def test_truncating_an_empty_file_on_open_moves_its_mtime(folder):
 
 
 def test_other_users_get_what_the_modes_allow(shared):
-    assert as_user(USER, "umask 077; echo secret >private; umask 022; echo 1 >public", shared)
+    assert succeeds(USER, "umask 077; echo secret >private; umask 022; echo 1 >public", shared)
     assert (shared / "private").stat()[4:6] == (USER, USER)
-    assert as_user(OTHER, "grep -q 1 public", shared)
+    assert succeeds(OTHER, "grep -q 1 public", shared)
     for forbidden in "cat private", "echo 2 >>public", "chmod 777 public", f"chown {OTHER} public":
-        assert not as_user(OTHER, forbidden, shared)
+        assert not succeeds(OTHER, forbidden, shared)
 
 
 def test_in_a_sticky_folder_only_the_owner_deletes(shared):
     shared.chmod(0o1777)
-    assert as_user(USER, "touch f; chmod 666 f", shared)
-    assert not as_user(OTHER, "rm -f f", shared)
-    assert not as_user(OTHER, "mv f g", shared)
-    assert as_user(USER, "rm f", shared)
+    assert succeeds(USER, "touch f; chmod 666 f", shared)
+    assert not succeeds(OTHER, "rm -f f", shared)
+    assert not succeeds(OTHER, "mv f g", shared)
+    assert succeeds(USER, "rm f", shared)
 
 
 def test_a_setgid_folder_hands_down_its_group(shared):
     os.chown(shared, -1, OTHER)
     shared.chmod(0o2777)
-    assert as_user(USER, "umask 022; touch f; mkdir d", shared)
+    assert succeeds(USER, "umask 022; touch f; mkdir d", shared)
     assert [(shared / name).stat().st_gid for name in "fd"] == [OTHER, OTHER]
     assert [mode_of(shared / name) for name in "fd"] == [0o644, 0o2755]
 
@@ -112,7 +99,7 @@ def test_a_setgid_folder_hands_down_its_group(shared):
 def test_a_change_by_another_user_drops_setuid_and_setgid(shared, change):
     write(shared, {"f": "program", "g": "another"})
     (shared / "f").chmod(0o6777)
-    assert as_user(USER, change, shared)
+    assert succeeds(USER, change, shared)
     assert mode_of(shared / "f") == 0o777
 
 
@@ -125,9 +112,9 @@ def test_root_writes_keep_setuid_and_chown_drops_it(shared):
 
 def test_without_allow_other_a_mount_is_its_owners_alone(project, as_root):
     project.chmod(0o777)
-    assert as_user(USER, "touch f", project)
+    assert succeeds(USER, "touch f", project)
     cowfs.Workspace.mount(project)
-    assert not as_user(USER, "touch g", project)
+    assert not succeeds(USER, "touch g", project)
     assert os.listdir(project) == ["f"]
 
 

@@ -12,12 +12,9 @@ import sys
 import pytest
 
 from support import sh
+from workloads import noise
 
 MIB = 1 << 20
-
-
-def noise(size):
-    return random.Random(size).randbytes(size)
 
 
 def uncached(path):

@@ -15,6 +15,7 @@ from cowfs.replica.sharing import Claims
 from cowfs_store.replica.errors import Unreachable
 from cowfs_store.replica.spent import SpentKey
 from cowfs_store.store import Store
+from effects.acting import never
 from support import cli, cli_json, eventually
 
 RACER = """
@@ -36,10 +37,6 @@ DYING = """
 import os, sys, cowfs
 cowfs.Workspace.open(sys.argv[1], store=sys.argv[2]).effects.once("pay", lambda: os._exit(9))
 """
-
-
-def never():
-    pytest.fail("it was repeated")
 
 
 def not_sent():

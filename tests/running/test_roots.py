@@ -17,9 +17,8 @@ import pytest
 import cowfs
 from cowfs import aio
 from cowfs.running import walls
-from cowfs.system import table
 from roots import busybox_root, own_sandboxes, running
-from support import BIN, cli, eventually, ordinary_user, write
+from support import BIN, cli, eventually, mounts_in, ordinary_user, write
 
 needs_root = pytest.mark.skipif(os.geteuid(), reason="only root has other users")
 
@@ -34,10 +33,6 @@ def session(env):
     with env.fork() as fork, fork.session() as opened:
         yield opened
     assert not own_sandboxes() and not mounts_in(env.store)
-
-
-def mounts_in(folder):
-    return [mount.path for mount in table.mounts() if mount.path.is_relative_to(folder)]
 
 
 def said(ws, script, **options):
