@@ -215,7 +215,7 @@ def _holding(works: Iterator[_Work], step: Checkpoint) -> _Work:
     for work in works:
         if any(found.id == step.id for found in work.steps):
             return work
-    cause = "is no step of an agent or of `cowfs run`"
+    cause = "was not made by a step, such as a tool call or `cowfs run`"
     if step.kind in _STEPS:
         cause = "has been taken back already, or is not on this branch"
     raise NotFound(

@@ -150,6 +150,8 @@ def test_an_earlier_turn_is_undone_and_redone(session, project):
         await me.does("U", "D notes.md", "y do it")
         await me.does("y", "Redone")
         assert "notes.md" not in texts(project)
+        await me.does("home", "redo 1 turn")
+        await me.does("u", "was not made by a step")
 
     drive(session, script)
 
