@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from stat import S_IWUSR
 
-from cowfs.system import processes
+from cowfs.system import proc, processes
 
 _SHARED = re.compile(rb"s \w+ \w+:\w+ \d+ +(/.*)")
 _NO_FILES = b"/dev/null", b"/dev/pts/", b"/dev/tty", b"/proc/", b"/sys/"
@@ -31,12 +31,12 @@ class SilentWriters:
         self._kernel &= pids
         for pid in pids - self._kernel - {os.getpid()}:
             try:
-                fields = _read(f"/proc/{pid}/stat").rpartition(b") ")[2].split()
+                fields = proc.read(f"/proc/{pid}/stat").rpartition(b") ")[2].split()
                 if int(fields[_FLAGS]) & _KERNEL_THREAD:
                     self._kernel.add(pid)
                     continue
                 signs, last = [fields[at] for at in _SIGNS], self._seen.get(pid)
-            except (OSError, IndexError):
+            except IndexError:
                 continue
             seen[pid] = last if last and last[0] == signs else (signs, _held_by(pid))
         self._seen, known = seen, self._meanings
@@ -58,7 +58,7 @@ class SilentWriters:
 def _held_by(pid: int) -> set[bytes]:
     held: set[bytes] = set()
     with suppress(OSError):
-        held.update(_SHARED.findall(_read(f"/proc/{pid}/maps")))
+        held.update(_SHARED.findall(proc.read(f"/proc/{pid}/maps")))
         folder = os.open(f"/proc/{pid}/fd", os.O_RDONLY | os.O_DIRECTORY)
         try:
             for fd in os.listdir(folder):
@@ -73,13 +73,3 @@ def _held_by(pid: int) -> set[bytes]:
         finally:
             os.close(folder)
     return held
-
-
-def _read(path: str) -> bytes:
-    file, parts = os.open(path, os.O_RDONLY), []
-    try:
-        while part := os.read(file, 1 << 16):
-            parts.append(part)
-    finally:
-        os.close(file)
-    return b"".join(parts)

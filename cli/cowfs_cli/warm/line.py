@@ -4,6 +4,8 @@ import marshal
 import os
 import sys
 
+from cowfs.system import proc
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from _socket import socket
@@ -19,11 +21,11 @@ def standing_of(pid: int) -> bytes | None:
     None if it is traced, or may be under Landlock, whose rules nobody can read.
     """
     top = f"/proc/{pid}"
-    status = _read(f"{top}/status")
+    status = proc.read(f"{top}/status")
     if b"NoNewPrivs:\t0" not in status or b"TracerPid:\t0" not in status:
         return None
     parts = [line for line in status.split(b"\n") if line.startswith(_RIGHTS)]
-    parts += [_read(f"{top}/{name}") for name in ("limits", "cgroup", "attr/current")]
+    parts += [proc.read(f"{top}/{name}") for name in ("limits", "cgroup", "attr/current")]
     try:
         parts.append(b"%d" % os.getpriority(os.PRIO_PROCESS, pid))
         parts += [b"%d %d" % os.stat(f"{top}/{name}")[1:3] for name in _PLACES]
@@ -60,11 +62,3 @@ def _exactly(line: "socket", size: int) -> bytearray:
             raise ConnectionResetError
         data += piece
     return data
-
-
-def _read(path: str) -> bytes:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read()
-    except OSError:
-        return b""
