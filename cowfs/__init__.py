@@ -9,7 +9,7 @@ Only the names in `__all__` and the documented submodules are public.
 
 # Nothing is imported here, not even `typing`: a hook must start about as fast as Python does.
 TYPE_CHECKING = False
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from cowfs._public import *  # noqa: F403
