@@ -3,12 +3,13 @@
 import itertools
 import os
 import struct
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 
 from benchmarks import peers
 from benchmarks.checkpoints import MEMORY_LIMIT, total_memory
-from benchmarks.harness import Bench, in_turn, sh, timed
+from benchmarks.harness import Bench, in_turn, memory, sh, timed
 from benchmarks.peers import Cowfs, Plain
 
 _MIB, _PAGE = 1 << 20, 4096
@@ -39,22 +40,28 @@ def run(bench: Bench) -> None:
     ours, plain = Cowfs(bench), Plain(bench)
     short, long = 1024, bench.scaled(10 * 1024)
 
-    def both(name: str, mebibytes: int) -> None:
+    def both(name: str, mebibytes: int) -> tuple[int, int]:
+        """Returns the peak memory so far, and that without mapped files."""
         label, before = f"Write of {mebibytes / 1024:.3g} GiB", sent_to_disk(bench.scratch)
-        taken = timed(partial(write, ours.path / name, mebibytes))
-        left = timed(ours.settle)
+        with ThreadPoolExecutor(1) as pool:
+            writing, own = pool.submit(timed, partial(write, ours.path / name, mebibytes)), 0
+            while not wait([writing], 0.2).done:
+                own = max(own, sum(memory(pid, "RssAnon") for pid in pids))
+        taken, left = writing.result(), timed(ours.settle)
         sent = sent_to_disk(bench.scratch) - before
         theirs = timed(partial(write, plain.path / name, mebibytes))
         bench.record(label, taken, theirs, plain.name, 1.5)
         bench.record(f"{label}, until it is sealed", taken + left, theirs, plain.name)
         most = 1.2 if name == "long" else None
         bench.record(f"{label}, sent to the disk", sent, mebibytes * _MIB, "the file", most, "B")
+        return total_memory(ours.workspace), own
 
-    both("short", short)
-    first = total_memory(ours.workspace)
-    both("long", long)
-    peak = total_memory(ours.workspace)
+    write(ours.path / "first", 8)
+    ours.settle()  # This starts a sealer.
+    pids = peers.processes_of(ours.workspace)
+    (first, first_own), (peak, own) = both("short", short), both("long", long)
     bench.record("Peak memory by then", peak, first, "after 1 GiB", 1.15, "B")
+    bench.record("The same without mapped files", own, first_own, "after 1 GiB", 1.15, "B")
     bench.record("Peak memory by then", peak, MEMORY_LIMIT, "limit", 1, "B")
 
     def cold(filesystem: Plain) -> None:

@@ -13,7 +13,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import peers
 from benchmarks.harness import Bench, sh, timed
 from benchmarks.peers import GIT, Cowfs, Overlay, Plain
 

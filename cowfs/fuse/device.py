@@ -41,7 +41,8 @@ def require() -> None:
         os.close(os.open(DEVICE, os.O_RDWR))
     except PermissionError:
         raise MountFailed(
-            f"This user may not open {DEVICE}.", hint=f"As root, run `chmod 666 {DEVICE}`."
+            f"This user may not open {DEVICE}.",
+            hint=f"As root, run `chmod 666 {DEVICE}`. {machine.WITHOUT_MOUNTS}",
         ) from None
     except OSError:
         raise MountFailed(

@@ -84,10 +84,10 @@ class Upkeep:
             self._hold(self._is_far_behind, _LONGEST_WAIT)
 
     def _hold(self, is_behind: Callable[[], bool], seconds: float) -> None:
+        deadline = monotonic() + seconds
         with self._progress:
-            self._progress.wait_for(
-                lambda: bool(self._failure) or self._stopped or not is_behind(), seconds
-            )
+            while is_behind() and not (self._failure or self._stopped) and monotonic() < deadline:
+                self._progress.wait(min(seconds, _TICK))  # Other threads seal too, unannounced.
 
     def _fills_window(self) -> bool:
         return self.branch.log.position - self.branch.sealed >= _WINDOW

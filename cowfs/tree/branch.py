@@ -257,7 +257,7 @@ class LiveBranch:
         reserve.make_room(wanted if reserve.free() + reserve.held() >= wanted else WORKING_ROOM)
 
     def _seal_until(self, end: int, changes: int, background: bool) -> SealedTree:
-        self.log.publish()
+        self.log.publish(end)
         self._make_room_to_seal()
         # Someone who waits for a little work is served sooner here than by another process.
         here = not background and self._is_small(end, changes)

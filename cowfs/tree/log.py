@@ -167,11 +167,11 @@ class Log:
             with suppress(OSError):
                 self._note_synced(position)
 
-    def publish(self) -> None:
-        """Let a sealer read every append so far. Sealing makes them durable, so no sync is owed."""
+    def publish(self, position: int) -> None:
+        """Let a sealer read up to `position`. Sealing makes that durable, so no sync is owed."""
         if self.failure or not self.synced:  # The first sync makes the branch's folder durable.
             self.sync()
-        self._write_out(self.position)
+        self._write_out(position)
 
     def note_sealed(self, position: int) -> None:
         """The store has all that precedes `position`, which so need never reach the disk here."""

@@ -62,3 +62,39 @@ def test_what_was_read_ahead_does_not_outlive_its_tree(tree, then):
         ws.resolve(ws.checkpoint())
     for path in paths[10:]:
         assert path.read_bytes() == (expected[path] if then == "rollback" else b"second")
+
+
+@pytest.fixture
+def large(project):
+    content = random.Random(2).randbytes(24 << 20)
+    write(project, {"large": content})
+    return cowfs.Workspace.mount(project), content
+
+
+def read_on(file, size):
+    return b"".join(file.read(1 << 16) for _ in range(size >> 16))
+
+
+def test_a_large_file_that_changes_ahead_of_its_reader_gives_its_new_content(large):
+    ws, content = large
+    with open(ws.path / "large", "r+b", buffering=0) as file:
+        assert read_on(file, 8 << 20) == content[: 8 << 20]
+        expected = bytearray(content[: 20 << 20])
+        for offset in range(9 << 20, 16 << 20, 700_000):
+            os.pwrite(file.fileno(), b"new", offset)
+            expected[offset : offset + 3] = b"new"
+        file.truncate(20 << 20)
+        assert read_on(file, 16 << 20) == expected[8 << 20 :]
+
+
+def test_damage_ahead_of_a_reader_fails_only_the_read_that_meets_it(large):
+    ws, content = large
+    at = 12 << 20
+    for pack in ws.store.glob("packs/*.pack"):
+        pack.write_bytes(pack.read_bytes().replace(content[at : at + 16], bytes(16)))
+    with open(ws.path / "large", "rb", buffering=0) as file:
+        assert read_on(file, 11 << 20) == content[: 11 << 20]
+        with pytest.raises(OSError, match="Input/output error"):
+            read_on(file, 2 << 20)
+        file.seek(14 << 20)
+        assert read_on(file, 10 << 20) == content[14 << 20 :]

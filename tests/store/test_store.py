@@ -111,3 +111,13 @@ def test_a_difference_reads_only_the_nodes_that_differ(store, monkeypatch):
     monkeypatch.setattr(store.objects, "get", lambda digest: reads.append(digest) or get(digest))
     assert list(forest.differences(old, new)) == [((7).to_bytes(4), b"v", b"w")]
     assert len(reads) == 6
+
+
+def test_text_is_compressed_again_after_data_that_could_not_be(store):
+    noise, text = random.Random(3).randbytes(400_000), b"%d bottles\n"
+    with store.objects.writing():
+        for start in range(0, len(noise), 40_000):
+            store.objects.put(noise[start : start + 40_000])
+        digest = store.objects.put(lines := b"".join(text % n for n in range(8000)))
+    assert store.objects.get(digest) == lines
+    assert len(store.objects.entry(digest)) < len(lines) / 4
