@@ -91,10 +91,14 @@ def update(
         edition = tables.new_id()
         start, below = _announce(store, workspace, index.edition, edition)
         start = "" if recheck else start
-        with store.catalogue.reading(workspace) as rows:
-            found = bends.renewed(rows, index.bends, start, below)
-        meter = Meter("Indexing", progress)
-        lines = _renewed(Timeline(store, workspace), store, index.lines, start, below, meter)
+        try:
+            with store.catalogue.reading(workspace) as rows:
+                found = bends.renewed(rows, index.bends, start, below)
+            meter = Meter("Indexing", progress)
+            lines = _renewed(Timeline(store, workspace), store, index.lines, start, below, meter)
+        except KeyboardInterrupt:  # Then the duty may take it up.
+            _withdraw(store, workspace, edition)
+            raise
         index = Index(edition, below, found, lines)
         _save(store, workspace, index)
     return index
@@ -125,6 +129,12 @@ def _announce(store: Store, workspace: str, old: str, new: str) -> tuple[str, st
         others = dict([*editions.items()][-_MOST_EDITIONS:])  # Some may be in the making.
         rows.put(tables.INDEXED, "", others | {old: start, new: f"{below}~"})
     return start, f"{below}~"
+
+
+def _withdraw(store: Store, workspace: str, edition: str) -> None:
+    with store.catalogue.writing(workspace) as rows:
+        if (editions := tables.indexed(rows)).pop(edition, None) is not None:
+            rows.put(tables.INDEXED, "", editions)
 
 
 def _save(store: Store, workspace: str, index: Index) -> None:

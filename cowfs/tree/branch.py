@@ -261,8 +261,12 @@ class LiveBranch:
         self._make_room_to_seal()
         # Someone who waits for a little work is served sooner here than by another process.
         here = not background and self._is_small(end, changes)
-        if here or not (self.sealer and self.sealer(end, not background)):
-            seal(self.store, self.workspace, self.name, end)
+        try:
+            if here or not (self.sealer and self.sealer(end, not background)):
+                seal(self.store, self.workspace, self.name, end)
+        except Exception:
+            self.log.sync()  # If the log's own disk has failed, no later seal may cover that up.
+            raise
         self.log.note_sealed(end)
         with self.store.catalogue.reading(self.workspace) as rows:
             return SealedTree(self.store.forest, tables.get_branch(rows, self.name).root)

@@ -10,6 +10,8 @@ from cowfs.tree.extents import LOST, Chunk, Extent, Reader, Writes
 from cowfs.tree.inode import Inode
 from cowfs.tree.layer import Layer
 from cowfs.tree.sealed import SealedTree
+from cowfs.tree.segments import Payload
+from cowfs_store import disk
 from cowfs_store.btree import Update
 from cowfs_store.chunks import MAX_CHUNK, MIN_CHUNK, cut
 from cowfs_store.disk import Bytes
@@ -128,6 +130,8 @@ def _store_run(run: list[Extent], reader: Reader) -> Iterator[tuple[int, Chunk]]
             try:
                 yield reader.piece(extent)
             except Damaged as error:
+                if isinstance(extent[2], Payload):  # If the disk has refused it, this says so.
+                    disk.sync(extent[2].segment.fd)
                 # One bad range must not stop every other file from being sealed.
                 logger.error("Sealing around a damaged range: %s", error)
                 damaged.append(extent)

@@ -29,6 +29,8 @@ class Layer(Tree):
         """Files that began here with no name. Their numbers may be older than the layer."""
         self.entries: dict[int, dict[bytes, int]] = {}  # 0 hides an entry below.
         self.writes: dict[int, Writes] = {}
+        self.growth = 0
+        """By about how many bytes the files' content has grown here, or shrunk."""
         self._listings: dict[int, list[tuple[int, bytes]]] = {}
 
     # Reading
@@ -119,7 +121,7 @@ class Layer(Tree):
             folder.subfolders -= 1
 
     def discard(self, ino: int) -> None:
-        del self.inodes[ino]
+        self.growth -= self.inodes.pop(ino).allocated
         self.writes.pop(ino, None)
         self._listings.pop(ino, None)
         if self.is_new(ino):
@@ -138,7 +140,7 @@ class Layer(Tree):
     def resize(self, inode: Inode, size: int) -> None:
         self.content(inode).truncate(size)
         inode.size = size
-        inode.allocated = min(inode.allocated, size)
+        self._allocate(inode, inode.allocated)
 
     def lay(self, inode: Inode, extent: Extent) -> None:
         """Put data, or a hole, over a range of a file, which grows to hold it."""
@@ -147,8 +149,12 @@ class Layer(Tree):
         if end > inode.size:
             inode.size = end
         if source is not None:
-            allocated = inode.allocated + end - start
-            inode.allocated = allocated if allocated < inode.size else inode.size
+            self._allocate(inode, inode.allocated + end - start)
+
+    def _allocate(self, inode: Inode, wanted: int) -> None:
+        allocated = wanted if wanted < inode.size else inode.size
+        self.growth += allocated - inode.allocated
+        inode.allocated = allocated
 
     # Records. Each loads all that it needs before it changes anything, since loading can fail.
 

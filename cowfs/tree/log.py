@@ -85,6 +85,8 @@ class Log:
             if os.fstat(segment.fd).st_size > self.position - segment.start:
                 disk.truncate(segment.fd, self.position - segment.start)
             # After a failed sync the kernel still serves pages that it will never write.
+            if magic := disk.read(segment.fd, len(MAGIC), 0):  # No seal makes this durable.
+                disk.write(segment.fd, (magic,), len(magic), 0)
             offset = max(durable - segment.start, 0)
             while block := disk.read(segment.fd, _BLOCK, offset):
                 disk.write(segment.fd, (block,), len(block), offset)
@@ -175,8 +177,9 @@ class Log:
 
     def note_sealed(self, position: int) -> None:
         """The store has all that precedes `position`, which so need never reach the disk here."""
-        with self._syncing:
-            self.synced = max(self.synced, position)
+        with self._syncing, suppress(OSError):
+            if position > self.synced:  # If that commit is ever lost, recovery must miss it.
+                self._note_synced(position)
 
     @property
     def segments(self) -> list[Segment]:

@@ -187,3 +187,15 @@ def test_the_duty_starts_a_process_only_when_one_is_due(ws, monkeypatch):
     indexing._look(host)
     assert len(started) == 1
     started[0].close()
+
+
+def test_an_interrupted_update_is_still_due(plain_ws, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    steps(plain_ws, path_index.LAG + 2)
+    monkeypatch.setattr(path_index, "_renewed", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        path_index.update(plain_ws._branch.store, plain_ws.id)
+    with plain_ws._branch.rows() as rows:
+        assert path_index.is_behind(rows)

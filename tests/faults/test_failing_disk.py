@@ -190,6 +190,34 @@ def test_damage_to_synced_records_is_reported_and_can_be_salvaged(scene):
     scene.verify(before)
 
 
+def test_a_seal_does_not_cover_up_log_that_the_disk_has_refused(scene, monkeypatch):
+    """The kernel's own write-out failed, and it dropped the page."""
+    scene.checkpoint()
+    scene.append("plan", noise(9000))
+    flip_byte(scene.branch.folder, scene.branch.log.position - 3)
+    sync = disk.sync
+
+    def refuse_log(fd):
+        if os.readlink(f"/proc/self/fd/{fd}").endswith(".log"):
+            raise OSError(errno.EIO, "refused")
+        sync(fd)
+
+    with monkeypatch.context() as patch, pytest.raises(cowfs.StorageFailed):
+        patch.setattr(disk, "sync", refuse_log)
+        scene.branch.seal()
+    with pytest.raises(cowfs.StorageFailed):
+        scene.branch.seal()
+    with pytest.raises(OSError, match="refused"):
+        scene.branch.log.sync()
+
+
+def test_what_only_a_seal_made_durable_is_missed_if_its_commit_is_lost(scene):
+    scene.checkpoint()
+    scene.append("plan", b" two")
+    scene.branch.seal(compact=True)
+    assert segments.synced_position(scene.branch.folder) == scene.branch.sealed
+
+
 def test_a_lost_segment_is_reported_and_can_be_salvaged(scene):
     before, folder = scene.promises, scene.branch.folder
     scene.append("plan", b" two")

@@ -22,16 +22,16 @@ def write(scene, monkeypatch):
         monkeypatch.setattr(upkeep, name, value)
     monkeypatch.setattr(stream, "_LEAST_BYTES", 4 * STEP)
     monkeypatch.setattr(stream, "_LONGEST_GAP", 600)
+    monkeypatch.setattr(stream, "_LONGEST_SEAL", 600)
     branch = scene.branch
     file = branch.files.create(ROOT, b"large", stat.S_IFREG | 0o644, 0, 0)
     pace = upkeep.Upkeep(branch, lambda: None)
     pace.start()
 
-    def append(data, size=STEP):
+    def append(data, size=STEP, wrap=1 << 30):
         for start in range(0, len(data), size):
             with branch.lock:
-                end = branch.files.inode(file.ino).size
-                branch.files.write(file.ino, end, data[start : start + size])
+                branch.files.write(file.ino, start % wrap, data[start : start + size])
             if branch.log.position >= pace.watermark:
                 pace.keep_pace()
             assert branch.log.position - branch.log.synced <= MOST_UNSYNCED + STEP
@@ -71,7 +71,17 @@ def test_small_writes_are_no_stream(synced, write):
     assert sum(synced.values()) >= len(data) - MOST_UNSYNCED
 
 
-def test_a_stream_whose_sealer_is_stuck_is_synced_instead(scene, write):
+def test_what_is_overwritten_again_and_again_is_not_sealed_on_the_way(scene, write, monkeypatch):
+    monkeypatch.setattr(upkeep, "_QUIET_SECONDS", 600)
+    data = noise(2 << 20)
+    assert write(data, wrap=2 * STEP) == data[-2 * STEP :]
+    assert scene.branch.sealed == 0
+
+
+@pytest.mark.parametrize("patience", [0, 600])
+def test_a_stream_whose_sealer_is_stuck_is_synced_instead(scene, write, monkeypatch, patience):
+    monkeypatch.setattr(stream, "_LONGEST_SEAL", patience)
+    monkeypatch.setattr(upkeep, "_STREAM_WAIT", 0.01 if patience else 600)
     log = scene.branch.log
     with scene.branch._sealing:
         data = noise(2 * MOST_UNSYNCED + 3 * STEP)
