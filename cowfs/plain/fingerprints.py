@@ -3,13 +3,11 @@
 All of it is a cache. A part that is lost or out of date costs time, and never a wrong answer.
 """
 
-import os
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
-from operator import attrgetter
 from pathlib import Path
 
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
@@ -22,7 +20,6 @@ from cowfs_store.chunks import DIGEST_SIZE
 _WORD = 8
 _MOST_LOOSE = 50_000
 _SLACK = 20_000
-_facts = attrgetter("st_ino", "st_ctime_ns", "st_mtime_ns", "st_size")
 
 
 class Numbers:
@@ -62,6 +59,9 @@ class Numbers:
             self._sorted, self._loose, self._rewrite = ordered, set(), True
 
     def save(self) -> None:
+        if len(self._unsaved) > _SLACK:  # Or everyone who loads them would have to sort them.
+            self.replace([*self._sorted, *self._loose])
+            self._rewrite = True
         if self._path and (self._rewrite or self._unsaved):
             with suppress(OSError), self._path.open("wb" if self._rewrite else "ab") as file:
                 file.write(
@@ -95,12 +95,6 @@ class Summaries:
     @staticmethod
     def key(folder: bytes) -> int:
         return xxh3_64_intdigest(folder)
-
-    @staticmethod
-    def digest(names: list[str], found: list[os.stat_result]) -> int:
-        """`found` describes the folder itself, and each entry that is no folder."""
-        listed = "/".join(names).encode(errors="surrogatepass")
-        return xxh3_64_intdigest(listed, hash(tuple(map(_facts, found))) & (1 << 64) - 1)
 
     def follow(self, tree: SealedTree) -> None:
         """Keep only those that hold for `tree` too."""

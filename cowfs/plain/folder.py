@@ -48,6 +48,7 @@ from cowfs_store.store import Store
 
 HIDDEN, NOTE = ".cowfs-files-{}", "COWFS-README-{}.txt"
 _ATTEMPTS = 4
+_SHARE_WORTH_A_SCAN = 20  # One in so many entries.
 _NOTE_TEXT = """\
 This folder is a cowfs workspace, and you are not seeing its files.
 
@@ -81,6 +82,7 @@ class Folder:
         self.notices: list[str] = []
         self._uncovered: set[bytes] = set()  # As of the latest scan.
         self._unsettled: set[bytes] = set()
+        self._stamped = 0  # Files, by the latest write-back.
         self.lookout: Lookout | None = None
         with store.catalogue.reading(workspace) as rows:
             self.row = tables.get_folder(rows, branch)
@@ -173,6 +175,7 @@ class Folder:
                     f"{some(writer.incomplete)}. The checkpoints still hold them."
                 )
             self._record(plain_root=wanted.root)
+            self._stamped = writer.stamped
             self.stamps.summaries.follow(wanted)
         self._save_stamps()
         return sorted(writer.failed)
@@ -227,6 +230,7 @@ class Folder:
                 os.fsync(self._top)
             with self._hidden_folder() as hidden:
                 self.write_back(branch, hidden, scan_first=True)
+                self._summarise(branch, hidden)
         self._record(phase="moving")
         self._bring_up()
 
@@ -286,6 +290,15 @@ class Folder:
                 save=lambda displaced: self._save_displaced(top, displaced, old),
             )
         return writer
+
+    def _summarise(self, branch: LiveBranch, top: int) -> None:
+        """After a large write-back, spare the next command comparing each file with the tree."""
+        entries = self.stamps.summaries.entries
+        if self._stamped > max(files.FEW_FILES, entries // _SHARE_WORTH_A_SCAN):
+            with suppress(Error), self.store.objects.writing():
+                self._scan(top, branch.base, branch.files.layer.next_inode, settle=False)
+                self.stamps.summaries.follow(branch.base)  # Any news is for the next scan to find.
+            self._save_stamps()
 
     def _donor(self, stack: ExitStack) -> Donor | None:
         """For a fork's empty folder: that of its parent, or else main's."""
@@ -421,6 +434,8 @@ class Folder:
     def _scan(self, top: int, tree: SealedTree, floor: int, *, settle: bool = True) -> SealedTree:
         reader = Reader(top, floor, self.stamps, self.progress, self.lookout)
         reader.is_copy = self.row.branch != MAIN
+        # A mount process reads the hidden files, and Python itself may lie in its mount.
+        reader.with_helpers = top == self._top
         found = reader.read(tree, own_top=top == self._top, settle=settle)
         self._uncovered, self._unsettled = reader.uncovered, reader.unsettled
         return found

@@ -7,18 +7,21 @@ from contextlib import suppress
 from stat import S_ISDIR
 from typing import NamedTuple
 
-from cowfs.plain import databases, files, intake, quiet
+from cowfs.plain import databases, files, helpers, intake, quiet
+from cowfs.plain.bulk import Batch, Bulk, Entries
 from cowfs.plain.files import Stamps
 from cowfs.plain.hints import Hints, Lookout, looked_at
 from cowfs.plain.intake import Intake, Unreadable
+from cowfs.plain.listing import Listing, Outline, listing_of, scout
 from cowfs.progress import Meter, Progress
 from cowfs.system import calls, table
 from cowfs.system.statx import birth_time
 from cowfs.tree.editor import Editor
-from cowfs.tree.inode import ROOT
+from cowfs.tree.inode import ROOT, cookie
 from cowfs.tree.sealed import SealedTree, join
 
 _DATABASE_ATTEMPTS = 20
+_WORTH_A_SCOUT = 20_000  # Entries.
 
 
 class _Visit(NamedTuple):
@@ -26,13 +29,6 @@ class _Visit(NamedTuple):
     """0 if it has not been looked up."""
     whole: bool
     """Otherwise only the hinted names in it are looked at."""
-
-
-class _Listing(NamedTuple):
-    names: list[str]
-    folders: list[str]
-    found: list[os.stat_result]
-    """The folder itself, then each of `names`."""
 
 
 class Scan:
@@ -48,6 +44,7 @@ class Scan:
         lookout: Lookout | None = None,
         *,
         is_copy: bool = False,
+        with_helpers: bool = False,
     ) -> None:
         self._top, self._before, self._lookout = top, tree, lookout
         self._editor = Editor(tree, floor)
@@ -55,11 +52,20 @@ class Scan:
         self._stamps, self._summaries = stamps, stamps.summaries
         self._meter = Meter("Reading", progress)
         filesystem, self._mounts = table.survey(top)
-        self._in_memory = filesystem in quiet.IN_MEMORY
         self._holding_mounts = {path.rpartition(b"/")[0] for path in self._mounts}
         self._files = quiet.Files(filesystem)
         self._intake = Intake(self._editor, stamps, self._files, self._meter)
         self._intake.is_copy = is_copy
+        self._with_helpers = with_helpers
+        self._bulk = Bulk(
+            top if with_helpers else None,
+            self._editor,
+            self._files,
+            self._meter,
+            self._intake.fresh,
+        )
+        self._scout: helpers.Helper | None = None
+        self._scouted: dict[bytes, Outline] = {}
         self._todo: dict[bytes, _Visit] = {}
         self._hints, self._hinted = Hints(), dict[bytes, set[bytes]]()
         self._suspects: Collection[int] = ()
@@ -98,12 +104,21 @@ class Scan:
         if hints is not None:
             self._hints, self._hinted, self._partial = hints, hints.by_folder(), True
         self._suspects, self._todo = suspects, {b"": _Visit(ROOT, complete)}
-        while self._todo:
-            path, visit = self._todo.popitem()
-            try:
-                self._scan_folder(path, visit, None if path else only, bool(path) or own_top)
-            except Unreadable as failure:
-                self._give_up(path, visit, failure)
+        try:
+            if complete and only is None and self._wants_a_scout():
+                self._scout = helpers.Helper(scout, self._top)
+            while self._todo:
+                path, visit = self._todo.popitem()
+                try:
+                    self._scan_folder(path, visit, None if path else only, bool(path) or own_top)
+                except Unreadable as failure:
+                    self._give_up(path, visit, failure)
+                if not self._todo:
+                    self._bulk.finish()  # It may find that a file has become a folder.
+        finally:
+            self._bulk.close()
+            if self._scout:
+                self._scout.close()
         tree = self._editor.finish()
         self._note_what_is_known(tree, complete)
         return tree
@@ -112,6 +127,13 @@ class Scan:
     def suspects(self) -> set[int]:
         """Hard-linked files that have changed, whose other names this scan may have left out."""
         return self._intake.shared_plain if self._partial else set()
+
+    def _wants_a_scout(self) -> bool:
+        """A scout lists folders from the far end. It sets no watches, and knows of no mounts."""
+        if not self._with_helpers or self._lookout or self._mounts or self._suspects:
+            return False
+        is_large = self._summaries.entries >= _WORTH_A_SCOUT
+        return is_large and bool(self._summaries.digests) and helpers.spare_cores() > 0
 
     def _note_what_is_known(self, tree: SealedTree, complete: bool) -> None:
         summaries, known = self._summaries, self._stamps.known
@@ -154,32 +176,40 @@ class Scan:
     def _scan_folder(
         self, path: bytes, visit: _Visit, only: Collection[bytes] | None, with_attributes: bool
     ) -> None:
+        while self._scout and (outlines := self._scout.receive(wait=False)):
+            self._scouted |= outlines
+        if self._passed_over(path, visit, self._scouted.pop(path, None)):
+            return
         try:
             fd = files.open_below(self._top, path)
         except OSError as error:
             raise Unreadable(error.errno) from error
         try:
-            key, digest, whole = self._summaries.key(path), None, visit.whole and only is None
-            if whole and (listing := self._survey(fd, path)):
-                digest = self._summaries.digest(listing.names + listing.folders, listing.found)
-                if visit.ino < self._first_new and self._passed_over(path, key, digest, listing):
-                    return
+            listing = self._survey(fd, path) if visit.whole and only is None else None
+            outline = listing.outline() if listing else None
+            if not self._has_suspect(listing) and self._passed_over(path, visit, outline):
+                return
             self._sure = True
             self._summaries.forget(path)
-            own = self._read_folder(fd, path, visit, only, with_attributes)
-            if digest is not None and self._sure and self._files.is_settled(own):
-                self._digests[key] = digest
+            folder = self._ino(path, visit)
+            own, new = self._read_folder(
+                fd, path, visit._replace(ino=folder), only, with_attributes, listing
+            )
+            if outline and self._sure and self._files.is_settled(own):
+                self._digests[self._summaries.key(path)] = outline[0]
+            if new:
+                self._bulk.add(Batch(fd, path, folder, new, self._scan_declined))
         finally:
             os.close(fd)
 
-    def _survey(self, fd: int, path: bytes) -> _Listing | None:
+    def _survey(self, fd: int, path: bytes) -> Listing | None:
         """Begin to watch a folder and its files, then list it. None if that is not simple."""
         lookout = self._lookout
         if lookout:
             lookout.watch_folder(fd, path)
-        if path not in self._holding_mounts and (listing := _list(fd)):  # One may be dead.
-            entries = zip(map(os.fsencode, listing.names), listing.found[1:], strict=True)
-            return _list(fd) if lookout and lookout.watch_files(fd, path, entries) else listing
+        if path not in self._holding_mounts and (listing := listing_of(fd)):  # One may be dead.
+            began = lookout and lookout.watch_files(fd, path, listing.files())
+            return listing_of(fd) if began else listing
         with suppress(OSError):
             self._watch(fd, path, set(map(os.fsencode, os.listdir(fd))))
         return None
@@ -189,26 +219,41 @@ class Scan:
             ours = (name for name in names if join(path, name) not in self._mounts)
             self._lookout.watch_files(fd, path, looked_at(fd, ours))
 
-    def _passed_over(self, path: bytes, key: int, digest: int, listing: _Listing) -> bool:
-        if self._summaries.digests.get(key) != digest or (
-            self._suspects and any(found.st_ino in self._suspects for found in listing.found)
-        ):
+    def _has_suspect(self, listing: Listing | None) -> bool:
+        among = listing.found if listing and self._suspects else ()
+        return any(found.st_ino in self._suspects for found in among)
+
+    def _passed_over(self, path: bytes, visit: _Visit, outline: Outline | None) -> bool:
+        if outline is None or visit.ino >= self._first_new:
+            return False
+        key, (digest, entries, folders) = self._summaries.key(path), outline
+        if self._summaries.digests.get(key) != digest:
             return False
         self._digests[key], self._partial = digest, True
-        self._entries += len(listing.found)
-        self._meter.add(len(listing.found), 0)
-        for name in sorted(map(os.fsencode, listing.folders), reverse=True):
+        self._entries += entries
+        self._meter.add(entries, 0)
+        for name in sorted(map(os.fsencode, folders), reverse=True):
             self._todo[join(path, name)] = _Visit(0, True)
         return True
 
     def _read_folder(
-        self, fd: int, path: bytes, visit: _Visit, only: Collection[bytes] | None, attributes: bool
-    ) -> os.stat_result:
-        editor, folder = self._editor, self._ino(path, visit)
+        self,
+        fd: int,
+        path: bytes,
+        visit: _Visit,
+        only: Collection[bytes] | None,
+        attributes: bool,
+        listing: Listing | None,
+    ) -> tuple[os.stat_result, Entries]:
+        """Also returns the new files that are left to `Bulk`."""
+        editor, folder = self._editor, visit.ino
         try:
             # Through ".", which fails if the folder can be listed but not searched.
-            like = intake.inode_like(own := os.stat(".", dir_fd=fd), calls.read_xattrs(fd))
-            if visit.whole:
+            own = listing.found[0] if listing else os.stat(".", dir_fd=fd)
+            like = intake.inode_like(own, calls.read_xattrs(fd))
+            if listing:
+                names = listing.all_names()
+            elif visit.whole:
                 names = set(map(os.fsencode, os.listdir(fd)) if only is None else only)
             else:
                 names = self._hinted_in(fd, path)
@@ -224,15 +269,41 @@ class Scan:
         for name in known.keys() - names:
             editor.unlink(folder, name)
         self._entries += len(names)
+        new = self._sort_out(listing, names, known) if listing else []
         queued = len(self._todo)
         busy = self._scan_names(fd, path, folder, names, known, with_databases=only is None)
         if self._files.is_restless(own) and not busy:  # A database's journal comes and goes.
             self.restless_folders.add(path)
-        # The first by name is to be taken first.
+        # They are to be taken in the order in which they were met.
         for below, entry in [self._todo.popitem() for _ in range(len(self._todo) - queued)]:
             whole = visit.whole or entry.ino >= self._first_new or below in self._hints.deep
             self._todo[below] = _Visit(entry.ino, whole)
-        return own
+        return own, new
+
+    def _sort_out(self, listing: Listing, names: set[bytes], known: dict[bytes, int]) -> Entries:
+        """Take from `names` the files that are unchanged, and the new ones that it returns."""
+        apart = {part for name in databases.with_logs(names) for part in databases.parts(name)}
+        new, count = [], len(names)
+        for name, found in listing.files():
+            if name in apart:
+                continue
+            if not (ino := known.get(name)):
+                new.append((name, found))
+            elif self._intake.is_unchanged(found, ino):
+                names.remove(name)
+        self._meter.add(count - len(names), 0)
+        new = sorted(self._bulk.choose(new), key=lambda entry: cookie(entry[0]))
+        names.difference_update([name for name, _ in new])
+        return new
+
+    def _scan_declined(self, batch: Batch, names: set[bytes]) -> None:
+        self._sure = True
+        busy = self._scan_names(batch.fd, batch.path, batch.folder, names, {}, with_databases=True)
+        if not self._sure:
+            self._spoil(batch.path)
+        with suppress(OSError):  # One may have moved to where the scan has been.
+            if not busy and self._files.is_restless(os.fstat(batch.fd)):
+                self.restless_folders.add(batch.path)
 
     def _hinted_in(self, fd: int, path: bytes) -> set[bytes]:
         names = databases.completed(fd, self._hinted.get(path, set()))
@@ -257,7 +328,8 @@ class Scan:
         live = self._intake.live_databases
         live.clear()
         later = {part for database in logged for part in databases.parts(database)}
-        for name in sorted(names - later):
+        # What is new is stored in the order of a mount's listing, in which it will be read.
+        for name in sorted(names - later, key=None if known else cookie):
             self._scan_name(fd, path, folder, name, known.get(name, 0))
         for name in sorted(logged | live.keys()) if with_databases else ():
             self._scan_database(fd, path, folder, name)
@@ -317,18 +389,7 @@ class Scan:
         taken = self._intake
         if ino in taken.unstamped:
             self._sure = False
-        if ino in taken.with_writer or (ino in taken.unstamped and not self._in_memory):
+        if ino in taken.with_writer or (ino in taken.unstamped and self._files.may_have_stamps):
             self.again.add(path)
         if ino in taken.restless:
             self.restless.add(path)
-
-
-def _list(fd: int) -> _Listing | None:
-    try:
-        own, names, folders = os.stat(".", dir_fd=fd), list[str](), list[str]()
-        with os.scandir(fd) as entries:
-            for entry in entries:
-                (folders if entry.is_dir(follow_symlinks=False) else names).append(entry.name)
-        return _Listing(names, folders, [own, *[os.lstat(name, dir_fd=fd) for name in names]])
-    except OSError:
-        return None

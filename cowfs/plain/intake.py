@@ -72,6 +72,17 @@ class Intake:
         self.shared_links: set[Link] = set()
         """All the names of the tree's inodes that those, or files in their place, stand for."""
 
+    def is_unchanged(self, found: os.stat_result, ino: int) -> bool:
+        """A quick `take`, for what is no folder, has one name, and has a stamp."""
+        if found.st_nlink > 1 or ino in self._claimed:
+            return False
+        old = self._editor.layer.inode(ino)
+        if len(old.links) > 1 or old.is_folder or (old.mode ^ found.st_mode) & TYPE_BITS:
+            return False
+        if has_stamp := (stamp := Stamps.of(found, old)) in self._stamps.known:
+            self.fresh.add(stamp)
+        return has_stamp
+
     def take(self, fd: int, folder: int, name: bytes, found: os.stat_result, ino: int) -> int:
         """`ino` is what the tree has under the name, or 0. Returns what it has afterwards."""
         editor, kind = self._editor, found.st_mode & TYPE_BITS

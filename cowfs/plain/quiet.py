@@ -4,12 +4,14 @@ Only the first store to a clean mapped page moves a file's times. So they can be
 has the file mapped for writing, which a lease proves, or once its pages have been made clean.
 """
 
+import errno
 import os
 import signal
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from stat import S_ISREG
+from typing import NamedTuple
 
 from cowfs.plain import files
 from cowfs.system import calls
@@ -27,12 +29,25 @@ _parked: dict[_Identity, int] = {}
 So those of files that the calling program has open stay here, until it has closed them."""
 
 
+class Version(NamedTuple):
+    """Enough of a `stat_result` to tell whether a file has changed."""
+
+    st_dev: int
+    st_ino: int
+    st_ctime_ns: int
+    st_size: int
+
+
+_Found = os.stat_result | Version
+
+
 class Files:
     """Opens the files of one scan."""
 
-    def __init__(self, filesystem: str) -> None:
-        self._filesystem = filesystem
-        self._started = time.time_ns()
+    def __init__(self, filesystem: str, started: int = 0) -> None:
+        self.filesystem, self.started = filesystem, started or time.time_ns()
+        self.may_have_stamps = filesystem not in IN_MEMORY
+        self._no_atime = getattr(os, "O_NOATIME", 0)  # Or each read would cost the disk a write.
         self._flushes = 0
         self.had_writer = False
         """Whether the file that was last asked about is open for writing."""
@@ -42,37 +57,43 @@ class Files:
             with suppress(KeyError):
                 os.close(_parked.pop(identity))
 
-    def open(self, folder: int, name: bytes, found: os.stat_result) -> int:
-        file = _parked.pop((found.st_dev, found.st_ino), None)
-        return os.open(name, _READ, dir_fd=folder) if file is None else file
+    def open(self, folder: int, name: bytes, found: _Found) -> int:
+        if _parked and (file := _parked.pop((found.st_dev, found.st_ino), None)) is not None:
+            return file
+        try:
+            return os.open(name, _READ | self._no_atime, dir_fd=folder)
+        except PermissionError as error:
+            if error.errno != errno.EPERM:  # The flag is for the file's owner.
+                raise
+        return os.open(name, _READ, dir_fd=folder)
 
-    def close(self, file: int, found: os.stat_result) -> None:
+    def close(self, file: int, found: _Found) -> None:
         identity = found.st_dev, found.st_ino
         if identity not in self._callers or _parked.setdefault(identity, file) != file:
             os.close(file)
 
-    def is_settled(self, found: os.stat_result, margin: int = _TICK) -> bool:
+    def is_settled(self, found: _Found, margin: int = _TICK) -> bool:
         """Whether a write during the scan would surely have given the entry another ctime."""
         if not found.st_ctime_ns % _SECOND:  # The filesystem keeps whole seconds.
             margin = max(margin, 2 * _SECOND)
-        return found.st_ctime_ns < self._started - margin
+        return found.st_ctime_ns < self.started - margin
 
     def is_restless(self, found: os.stat_result) -> bool:
         """Whether the entry has changed since the scan began."""
-        return self._started <= found.st_ctime_ns <= time.time_ns() + _TICK
+        return self.started <= found.st_ctime_ns <= time.time_ns() + _TICK
 
-    def will_show_changes(self, file: int, found: os.stat_result) -> bool:
+    def will_show_changes(self, file: int, found: _Found) -> bool:
         """Whether any change from now on gives the file another ctime. Ask before reading it."""
         writer = calls.has_writer(file) if self._may_lease else None
         self.had_writer = bool(writer)
         # A thread of the caller's may have opened it since the scan began.
-        recent = writer and found.st_ctime_ns > self._started - _MARGINS[True]
+        recent = writer and found.st_ctime_ns > self.started - _MARGINS[True]
         if recent and (found.st_dev, found.st_ino) not in self._callers:
             self._callers.update(_open_here(but={file, *_parked.values()}))
-        if not self.is_settled(found, _MARGINS[writer]) or self._filesystem in IN_MEMORY:
+        if not self.is_settled(found, _MARGINS[writer]) or not self.may_have_stamps:
             return False
         # On overlayfs a mapping holds the file beneath, which a lease does not see.
-        return (writer is False and self._filesystem != "overlay") or self._clean(file)
+        return (writer is False and self.filesystem != "overlay") or self._clean(file)
 
     def _clean(self, file: int) -> bool:
         try:

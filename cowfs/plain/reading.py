@@ -27,6 +27,8 @@ class Reader:
         self._progress, self._lookout = progress, lookout
         self.is_copy = False
         """As for `Intake`."""
+        self.with_helpers = True
+        """Whether other processes may be started."""
         self.uncovered: set[bytes] = set()
         self.unsettled: set[bytes] = set()
         """What changed during the last pass, but for databases that were read consistently."""
@@ -68,4 +70,5 @@ class Reader:
             self._progress,
             lookout,
             is_copy=self.is_copy,
+            with_helpers=self.with_helpers,
         )

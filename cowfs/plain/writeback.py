@@ -41,6 +41,7 @@ class WriteBack:
         self._uncovered: set[bytes] = set()
         self._holding_uncovered: set[bytes] = set()
         self.donor: Donor | None = None
+        self.stamped = 0
         self.incomplete: list[bytes] = []
         """Paths whose owner, xattrs or type this user or this filesystem cannot give them."""
         self.failed: dict[bytes, OSError] = {}
@@ -269,6 +270,7 @@ class WriteBack:
         with suppress(OSError):
             if (found := _lstat(*self._enter_parent(path))) and _looks_like(found, inode):
                 self._stamps.known.add(Stamps.of(found, inode))
+                self.stamped += 1
 
     def _replace(self, path: bytes, inode: Inode) -> bool:
         try:

@@ -7,7 +7,6 @@ import os
 import signal
 import sys
 import tempfile
-from contextlib import suppress
 from stat import S_IFIFO, S_IFMT, S_IMODE
 from typing import IO
 
@@ -68,8 +67,10 @@ def has_writer(file: int) -> bool | None:
         fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
     except OSError as error:
         return isinstance(error, BlockingIOError) or None
-    with suppress(BlockingIOError):  # The kernel ends a lease that has kept an opener too long.
+    try:
         fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    except BlockingIOError:  # The kernel ends a lease that has kept an opener too long.
+        return False
     return False
 
 
@@ -81,6 +82,8 @@ def read_xattrs(file: int | bytes) -> Xattrs:
     except OSError as error:
         if error.errno != errno.EOPNOTSUPP:
             raise
+        return ()
+    if not listed:
         return ()
     names = sorted(map(os.fsencode, listed))
     return tuple((name, os.getxattr(file, name, follow_symlinks=follow)) for name in names)

@@ -39,9 +39,9 @@ class Editor:
         self.layer = Layer(tree, self.layer.next_inode)
         return tree
 
-    def relieve(self) -> None:
+    def relieve(self, most: int = _INODES_IN_MEMORY) -> None:
         """Keep memory flat over a long run of edits."""
-        if len(self.layer.inodes) + len(self.layer.deleted) >= _INODES_IN_MEMORY:
+        if len(self.layer.inodes) + len(self.layer.deleted) >= most:
             self.finish()
 
     # By inode

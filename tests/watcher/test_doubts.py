@@ -14,6 +14,7 @@ from cowfs.plain.reading import Reader
 from cowfs.system import inotify
 from cowfs.system.silent import SilentWriters
 from cowfs.tree.editor import empty_tree
+from cowfs.tree.inode import cookie
 from cowfs.watcher.lookout import InotifyLookout
 from plain.test_live_writers import MAPPING, inserting, rows_in, running
 from support import cli, sh, write
@@ -57,7 +58,7 @@ def test_an_unchanged_folder_is_passed_over_without_a_watcher(project, looked_at
     ws = cowfs.Workspace.init(project)
     looked_at.clear()
     write(project, {"other/b": "new"})
-    assert ws.cat(ws.checkpoint(), "other/b") == b"new" and set(looked_at) == {b"b", b"c"}
+    assert ws.cat(ws.checkpoint(), "other/b") == b"new" and set(looked_at) == {b"b"}
 
 
 @pytest.mark.parametrize("damage", ["truncate -s 43", "shred"])
@@ -134,7 +135,7 @@ def test_with_few_watches_the_files_that_have_one_are_left_alone(project, readin
     read()
     write(project, {"top": "new"})
     read()
-    assert lookout.take(lookout._tree).paths == {b"b"}
+    assert lookout.take(lookout._tree).paths == {max(b"a", b"b", key=cookie)}
 
 
 TOO_FEW_WATCHES = """
@@ -213,7 +214,9 @@ def test_a_file_that_never_rests_is_named(plain_ws, project, monkeypatch, caplog
 
 
 def test_a_file_that_moves_behind_the_scan_is_found(plain_ws, project, monkeypatch):
-    write(project, {"a/x": "", "m/x": "", "z/mover": "precious"})
+    write(project, {"a/x": "", "m/x": "", "z/x": ""})
+    plain_ws.checkpoint()  # Folders that it knows are scanned by name.
+    write(project, {"m/x": "edited", "z/mover": "precious"})
     original = intake.Intake.take
 
     def take(self, fd, *rest):
