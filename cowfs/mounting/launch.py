@@ -2,7 +2,8 @@
 
 import os
 import sys
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -35,6 +36,16 @@ def launch(options: Options) -> int:
                 keeper.limit(lambda seconds: _mind_start(seconds, diary))
                 return keeper.ask(request, int, [options.lock])
     raise MountFailed("The mount process did not start.", hint=f"See {diary}.")
+
+
+@contextmanager
+def keeper_starting(options: Options) -> Iterator[None]:
+    """The keeper loads while the block does something else. Unused, it ends afterwards."""
+    place, folder = keepers.address(Path(os.fsdecode(options.store))), os.fsdecode(options.folder)
+    # Or it would pass for a program that is using the folder.
+    apart = not any(Path(code).is_relative_to(folder) for code in (sys.prefix, __file__))
+    with closing(keepers.reach(place, options.home / DIARY)) if apart else nullcontext():
+        yield
 
 
 def greet(keeper: Channel) -> int:

@@ -182,7 +182,7 @@ def start(here: Branch, options: Options, *, force: bool = False) -> None:
 
 
 def _try_mount(here: Branch, options: Options, force: bool) -> None:
-    with here.access.mount_or_lock(unwatch=True) as found:
+    with here.access.mount_or_lock(unwatch=True) as found, ExitStack() as stack:
         if isinstance(found, Remote):
             if options.foreground:
                 raise Refused(f"{quoted(here.path)} is already mounted.", "Unmount it first.")
@@ -195,6 +195,8 @@ def _try_mount(here: Branch, options: Options, force: bool) -> None:
         if options.in_place:
             if _is_hidden(here):  # A dead mount returns for good.
                 options = structs.replace(options, temporary=False)
+            elif not options.foreground:
+                stack.enter_context(launch.keeper_starting(options))
             _prepare_folder(here, options, force)
         else:
             _forget_lost_folder(here)
