@@ -256,7 +256,7 @@ def _read(opener: Files, file: int, listed: Version) -> _Read:
         return None
     if 0 < size <= MIN_CHUNK:
         return [(address(data), size, data)], xattrs, birth
-    return [(address(piece), len(piece), piece) for piece in cut([data])], xattrs, birth
+    return [(digest, len(piece), piece) for digest, piece in cut([data])], xattrs, birth
 
 
 def _laid_out(pieces: list[_Piece]) -> Iterator[tuple[int, Chunk]]:
