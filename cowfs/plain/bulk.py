@@ -229,9 +229,9 @@ def _read_all(opener: Files, fd: int, wanted: _Wanted) -> list[_Read]:
             _ask_for(opened)
             results += [None if file is None else _read(opener, file, it) for file, it in opened]
         finally:
-            for file, listed in opened:
+            for file, _ in opened:
                 if file is not None:
-                    opener.close(file, listed)
+                    opener.close(file)
     return results
 
 

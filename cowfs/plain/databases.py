@@ -47,7 +47,7 @@ def held_still(files: Files, folder: int, name: bytes) -> Iterator[None]:
         with suppress(OSError):
             if S_ISREG((found := os.lstat(name + b"-shm", dir_fd=folder)).st_mode):
                 index = files.open(folder, name + b"-shm", found)
-                stack.callback(files.close, index, found)
+                stack.callback(files.close, index)
                 deadline = time.monotonic() + _PATIENCE
                 while not _lock(index, fcntl.F_RDLCK) and time.monotonic() < deadline:
                     time.sleep(0.001)

@@ -44,7 +44,7 @@ class Donor:
             self._able = calls.reflink(source, file)
             return self._able and self._holds(os.fstat(source), twin)  # It may just have changed.
         finally:
-            self._files.close(source, found)
+            self._files.close(source)
 
     def _holds(self, found: os.stat_result, twin: Inode) -> bool:
         return Stamps.of(found, twin) in self._stamps.known

@@ -11,18 +11,27 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from cowfs.plain import helping
-from cowfs.plain.helping import LENGTH
+from cowfs.plain import helper_main
+from cowfs.plain.helper_main import INSTALLED, LENGTH
 
 _PATIENCE = struct.pack("ll", 20, 0)
+_FLAGS = {"-E": "ignore_environment", "-s": "no_user_site", "-B": "dont_write_bytecode"}
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 def spare_cores() -> int:
     usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
     return (len(usable) or os.cpu_count() or 1) - 1
+
+
+def _holds_our_code(top: int) -> bool:
+    """Then a new process would run whatever has been written there since this one began."""
+    places = {Path(code).resolve() for code in (sys.prefix, __file__)}
+    above = places.union(*(place.parents for place in places))
+    return any(os.path.samestat(os.fstat(top), folder.stat()) for folder in above)
 
 
 class Helper:
@@ -32,10 +41,13 @@ class Helper:
         self._unread = bytearray()
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         with suppress(OSError):
+            if not INSTALLED or hasattr(sys, "frozen") or _holds_our_code(top):
+                return
             ours, theirs = socket.socketpair()
             passed = top, theirs.fileno()
             # -P and the folder "/" keep a workspace's own `lmdb.py` from being imported.
-            words = [sys.executable or "", "-P", "-m", helping.__name__, helping.INSTALLED]
+            flags = [flag for flag, name in _FLAGS.items() if getattr(sys.flags, name)]
+            words = [sys.executable or "", "-P", *flags, "-m", helper_main.__name__, INSTALLED]
             words += [function.__module__, function.__name__, *map(str, passed)]
             with ours, theirs:
                 ours.setblocking(True)
@@ -61,7 +73,7 @@ class Helper:
     def send(self, request: object) -> None:
         try:
             if self._running:
-                self._running[1].sendall(helping.framed(request), _NO_SIGNAL)
+                self._running[1].sendall(helper_main.framed(request), _NO_SIGNAL)
         except OSError:
             self.close()
 

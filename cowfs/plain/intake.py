@@ -167,7 +167,7 @@ class Intake:
             if old and self._holds(old, like, file, chunks, size):
                 return self.update(old.ino, like), found, steady
         finally:
-            self._files.close(file, found)
+            self._files.close(file)
         if old:
             self._keep_owner(old, like)
             copy_attributes(like, inode := self._editor.layer.own(old.ino))

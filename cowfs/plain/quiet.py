@@ -48,7 +48,7 @@ class Files:
         self.filesystem, self.started = filesystem, started or time.time_ns()
         self.may_have_stamps = filesystem not in IN_MEMORY
         self._no_atime = getattr(os, "O_NOATIME", 0)  # Or each read would cost the disk a write.
-        self._flushes = 0
+        self._flushes, self._own = 0, set[int]()
         self.had_writer = False
         """Whether the file that was last asked about is open for writing."""
         self._may_lease = signal.getsignal(signal.SIGURG) in (signal.SIG_DFL, signal.SIG_IGN)
@@ -58,16 +58,20 @@ class Files:
                 os.close(_parked.pop(identity))
 
     def open(self, folder: int, name: bytes, found: _Found) -> int:
-        if _parked and (file := _parked.pop((found.st_dev, found.st_ino), None)) is not None:
-            return file
-        try:
-            return os.open(name, _READ | self._no_atime, dir_fd=folder)
-        except PermissionError as error:
-            if error.errno != errno.EPERM:  # The flag is for the file's owner.
-                raise
-        return os.open(name, _READ, dir_fd=folder)
+        file = _parked.pop((found.st_dev, found.st_ino), None)
+        if file is None:
+            try:
+                file = os.open(name, _READ | self._no_atime, dir_fd=folder)
+            except PermissionError as error:
+                if error.errno != errno.EPERM:  # The flag is for the file's owner.
+                    raise
+                file = os.open(name, _READ, dir_fd=folder)
+        self._own.add(file)
+        return file
 
-    def close(self, file: int, found: _Found) -> None:
+    def close(self, file: int) -> None:
+        self._own.remove(file)
+        found = os.fstat(file)  # Another file may have taken the name since it was listed.
         identity = found.st_dev, found.st_ino
         if identity not in self._callers or _parked.setdefault(identity, file) != file:
             os.close(file)
@@ -86,10 +90,11 @@ class Files:
         """Whether any change from now on gives the file another ctime. Ask before reading it."""
         writer = calls.has_writer(file) if self._may_lease else None
         self.had_writer = bool(writer)
-        # A thread of the caller's may have opened it since the scan began.
-        recent = writer and found.st_ctime_ns > self.started - _MARGINS[True]
-        if recent and (found.st_dev, found.st_ino) not in self._callers:
-            self._callers.update(_open_here(but={file, *_parked.values()}))
+        if writer:  # A thread of the caller's may have opened it since the scan began.
+            now = os.fstat(file)
+            recent = now.st_ctime_ns > self.started - _MARGINS[True]
+            if recent and (now.st_dev, now.st_ino) not in self._callers:
+                self._callers.update(_open_here(but={*self._own, *_parked.values()}))
         if not self.is_settled(found, _MARGINS[writer]) or not self.may_have_stamps:
             return False
         # On overlayfs a mapping holds the file beneath, which a lease does not see.

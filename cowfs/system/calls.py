@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import tempfile
+from contextlib import suppress
 from stat import S_IFIFO, S_IFMT, S_IMODE
 from typing import IO
 
@@ -67,10 +68,8 @@ def has_writer(file: int) -> bool | None:
         fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
     except OSError as error:
         return isinstance(error, BlockingIOError) or None
-    try:
+    with suppress(BlockingIOError):  # The kernel ends a lease that has kept an opener too long.
         fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-    except BlockingIOError:  # The kernel ends a lease that has kept an opener too long.
-        return False
     return False
 
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 
 from blake3 import blake3
 from pyfastcdc import FastCDC
@@ -34,14 +35,14 @@ def cut(blocks: Iterable[Bytes]) -> Iterator[Piece]:
     with ExitStack() as stack:
         pool = None
         for part, is_last in _parts(blocks):
-            if is_last:
-                yield from ready
-                yield from _pieces([rest, *part], whole=True)[0]
-                return
-            pool = pool or stack.enter_context(ThreadPoolExecutor(1))
-            cutting = pool.submit(_pieces, [rest, *part], whole=False)
+            work = partial(_pieces, [rest, *part], whole=is_last)
+            if ready and not is_last:
+                with suppress(RuntimeError):  # No thread is to be had, as in an `atexit` function.
+                    pool = pool or stack.enter_context(ThreadPoolExecutor(1))
+                    work = partial(pool.submit(work).result)
             yield from ready
-            ready, rest = cutting.result()
+            ready, rest = work()
+    yield from ready
 
 
 def _parts(blocks: Iterable[Bytes]) -> Iterator[tuple[list[Bytes], bool]]:

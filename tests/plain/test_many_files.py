@@ -3,6 +3,7 @@
 import os
 import signal
 import sqlite3
+import subprocess
 import sys
 import time
 from contextlib import closing
@@ -13,6 +14,7 @@ import pytest
 import cowfs
 from cowfs.plain import bulk, helpers, ingest, intake, listing, quiet
 from cowfs.tree.inode import ROOT
+from cowfs_store import disk
 from support import crash, picture, sh, write
 
 FILES = {f"d{n % 7}/f{n}": f"file {n % 250}\n" * n for n in range(300)}
@@ -204,3 +206,74 @@ def test_folders_written_in_a_mount_are_passed_over_afterwards(project, monkeypa
     assert not compared
     write(project, {"top/d1/f1": "edited"})
     assert ws.cat(ws.checkpoint(), "top/d1/f1") == b"edited"
+
+
+def after_listing(monkeypatch, action):
+    sort_out = ingest.Scan._sort_out
+
+    def interposed(*arguments):
+        monkeypatch.setattr(ingest.Scan, "_sort_out", sort_out)
+        new = sort_out(*arguments)
+        action()
+        return new
+
+    monkeypatch.setattr(bulk, "_WORTH_BATCHES", 1)
+    monkeypatch.setattr(ingest.Scan, "_sort_out", interposed)
+
+
+def test_a_log_of_the_caller_that_is_rotated_keeps_its_own_content(project, monkeypatch):
+    settled(project, {"app.log": "precious"})
+    after_listing(monkeypatch, lambda: sh("mv app.log app.log.1; echo new > app.log", project))
+    with open(project / "app.log"):
+        ws = cowfs.Workspace.init(project)
+        time.sleep(0.03)
+        ws.checkpoint()
+    assert_saved(ws, project)
+
+
+def test_a_lock_that_the_caller_takes_after_the_listing_survives(project, monkeypatch):
+    sh("sqlite3 db 'create table t (x)'", project)
+    time.sleep(0.03)
+    monkeypatch.setitem(quiet._MARGINS, True, 10_000_000)
+    opened = []
+
+    def begin():
+        opened.append(sqlite3.connect(project / "db", isolation_level=None))
+        opened[0].executescript("insert into t values (1); begin immediate;")
+
+    after_listing(monkeypatch, begin)
+    cowfs.Workspace.init(project)
+    with closing(opened[0]):
+        other = "sqlite3 db 'insert into t values (2)' 2>&1 || true"
+        assert "locked" in sh(other, project).stdout
+
+
+def test_a_batch_with_a_written_file_keeps_no_other_open(project, monkeypatch):
+    settled(project, {f"f{n}": "text" for n in range(30)})
+    monkeypatch.setattr(bulk, "_WORTH_BATCHES", 1)
+    quiet.close_parked()
+    with open(project / "f7", "a") as file:
+        writer = subprocess.Popen(["sleep", "100"], stdout=file)
+    try:
+        cowfs.Workspace.init(project)
+        assert not quiet._parked
+    finally:
+        writer.kill()
+        writer.wait()
+
+
+def test_no_helper_runs_code_from_the_folder_that_it_scans(project, monkeypatch):
+    (project / "venv").mkdir()
+    monkeypatch.setattr(sys, "prefix", str(project / "venv"))
+    with disk.opened(project) as top:
+        assert helpers.Helper(listing.scout, top).gone
+
+
+def test_a_large_file_is_saved_as_the_program_ends(plain_ws):
+    content = os.urandom(5 << 20)
+    write(plain_ws.path, {"large": content})
+    script = "import atexit, cowfs; atexit.register(cowfs.Workspace.open('.').checkpoint, 'last')"
+    subprocess.run([sys.executable, "-c", script], cwd=plain_ws.path, check=True)
+    (plain_ws.path / "large").unlink()
+    plain_ws.rollback("last")
+    assert (plain_ws.path / "large").read_bytes() == content

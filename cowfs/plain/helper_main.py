@@ -8,9 +8,21 @@ from importlib import import_module
 from queue import SimpleQueue
 from threading import Thread
 
+import cowfs_store
+
 LENGTH = 8
-INSTALLED = str(os.stat(__file__).st_ctime_ns)
-"""Tells one installation of cowfs from another."""
+
+
+def _installation() -> str:
+    """Tells this one from the next. It is empty if the code does not lie in folders."""
+    try:
+        folders = os.path.dirname(__file__), *cowfs_store.__path__
+        return " ".join(str(os.stat(folder).st_ctime_ns) for folder in folders)
+    except OSError:
+        return ""
+
+
+INSTALLED = _installation()
 
 
 def framed(message: object) -> bytes:
