@@ -223,11 +223,10 @@ def after_listing(monkeypatch, action):
 
 def test_a_log_of_the_caller_that_is_rotated_keeps_its_own_content(project, monkeypatch):
     settled(project, {"app.log": "precious"})
-    after_listing(monkeypatch, lambda: sh("mv app.log app.log.1; echo new > app.log", project))
+    rotate = "mv app.log app.log.1; echo new > app.log; sleep 0.05"
+    after_listing(monkeypatch, lambda: sh(rotate, project))
     with open(project / "app.log"):
         ws = cowfs.Workspace.init(project)
-        time.sleep(0.03)
-        ws.checkpoint()
     assert_saved(ws, project)
 
 
