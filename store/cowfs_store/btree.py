@@ -160,6 +160,10 @@ class Forest:
     def _updated(self, node: Node, updates: Sequence[Update]) -> Node:
         """The node's new content: unsaved, and of any size."""
         if not node.level:
+            if len(updates) == 1 and (value := updates[0][1]) is not None:  # Most edits.
+                at = bisect_left(node.keys, key := updates[0][0])
+                if node.keys[at : at + 1] == [key]:
+                    return Node(0, node.keys, [*node.values[:at], value, *node.values[at + 1 :]])
             items: dict[bytes, bytes | None] = dict(zip(node.keys, node.values, strict=True))
             items.update(updates)
             kept = {key: value for key, value in items.items() if value is not None}
