@@ -11,7 +11,7 @@ from time import perf_counter
 
 _SPIN = 100e-6
 """A sleeping server takes longer to wake than the next request of a busy program takes to come."""
-_LOOK_EVERY = 2e-3
+_LOOK_EVERY, _MOMENT = 2e-3, 500e-6
 _CROWDED_LOOKS = 3  # Fewer in a row may be only the log's own sync.
 _DISPLACED, _REST = 1e-3, 10
 """Losing the CPU for so long in a spin means that others need it: rest for a multiple of that."""
@@ -20,7 +20,7 @@ _read = ctypes.CDLL(None).read
 
 
 class Inbox:
-    """Only the request thread may use it, but for `put_back`."""
+    """Only the request thread may use it, but for `put_back` and `make_way`."""
 
     def __init__(self, device: int, buffer: mmap.mmap) -> None:
         self._device, self._buffer = device, buffer
@@ -68,6 +68,10 @@ class Inbox:
         if not self._blocking:
             self._set_blocking(True)
         return bool(self._receive(self._buffer))
+
+    def make_way(self) -> None:
+        """Do not spin for a moment: another thread is in a hurry, and would fight for the GIL."""
+        self._may_spin, self._next_look = False, perf_counter() + _MOMENT
 
     def set_aside(self) -> None:
         """Count a request that some thread must pass to `put_back`."""

@@ -45,6 +45,7 @@ class Server:
         self.thread = 0
         """The ident of the thread that serves."""
         self._inbox = Inbox(device, desk.buffer)
+        self.make_way = self._inbox.make_way
         self.desk, self._nodes = desk, branch.files.nodes
         self._done: set[int] = set()  # Requests that an earlier process logged, and did not answer.
         self._disowned: dict[int, int] = {}  # Processes by id, with when they started.

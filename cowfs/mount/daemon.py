@@ -224,6 +224,8 @@ class Mount(Service):
         return state
 
     def barrier(self, *, saving: bool = True) -> None:
+        if isinstance(self.server, Server):
+            self.server.make_way()
         self._barrier.wait()
         self.branch.uncovered = uncovered.as_text(self.point.inner.paths())
         if saving and (loss := self._barrier.loss(forget=True)):
