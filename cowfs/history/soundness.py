@@ -2,31 +2,36 @@
 
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator
-from itertools import compress, islice
-from operator import ne
+from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from cowfs.errors import Damaged
 from cowfs.text import quoted
 from cowfs.tree.extents import LOST, Chunk
 from cowfs.tree.inode import Inode
 from cowfs.tree.sealed import SealedTree, chunk_in, split_key
+from cowfs.tree.touched import SAMPLE, Item
 from cowfs_store import packs
 from cowfs_store.btree import Forest, Node
 from cowfs_store.chunks import Digest
 from cowfs_store.replica.lazy import Elsewhere
 
-_ITEMS = 2000
 _BYTES_READ = 1 << 20
 _NAMED = 5
 _HINT = "Nothing has changed. Run `cowfs fsck --repair`, or go on with --force."
 
 
-def require_readable(old: SealedTree, new: SealedTree, checkpoint: str) -> None:
-    """Refuse a switch from `old` that is seen to bring in damage. Its cost is bounded."""
+def require_readable(
+    old: SealedTree, new: SealedTree, checkpoint: str, arrivals: list[Item] | None = None
+) -> None:
+    """Refuse a switch from `old` that is seen to bring in damage. Its cost is bounded.
+
+    `arrivals`, from `touched`, spare it a comparison of the two trees.
+    """
     try:
         new.forest.node(new.root)
-        inodes = set(islice(_damaged_inodes(old, new), _NAMED))
+        items = islice(_new_items(old, new), SAMPLE) if arrivals is None else arrivals
+        inodes = set(islice(_damaged_inodes(new, items), _NAMED))
         paths = sorted(new.path_of(new.inode(ino).links[0]) for ino in inodes)
     except Damaged as error:
         raise Damaged(f"Checkpoint {checkpoint} is damaged. {error}", _HINT) from None
@@ -83,12 +88,12 @@ class _Forgiving(Forest):
             return Node(0, [], [])
 
 
-def _damaged_inodes(old: SealedTree, new: SealedTree) -> Iterator[int]:
+def _damaged_inodes(new: SealedTree, items: Iterable[Item]) -> Iterator[int]:
     objects, budget = new.forest.objects, _BYTES_READ
     if isinstance(objects.elsewhere, Elsewhere) and objects.elsewhere.origins():
         return  # What is absent here can be fetched.
     pack_sizes: dict[int, int] | None = None
-    for key, value in islice(_new_items(old, new), _ITEMS):
+    for key, value in items:
         if not (chunk := chunk_in(key, value)) or objects.is_fresh(chunk.digest):
             continue
         if (budget := budget - chunk.size) >= 0:
@@ -103,32 +108,23 @@ def _damaged_inodes(old: SealedTree, new: SealedTree) -> Iterator[int]:
             yield split_key(key)[0]
 
 
-def _new_items(old: SealedTree, new: SealedTree) -> Iterator[tuple[bytes, bytes]]:
+def _new_items(old: SealedTree, new: SealedTree) -> Iterator[Item]:
     """The items of `new` that `old` lacks. Damage in `old` is no obstacle."""
     forest = new.forest
 
-    def old_node(level: int, key: bytes) -> Node:
-        """The node at which `old` keeps `key`, on one level."""
+    def old_items(level: int, key: bytes) -> set[Item]:
+        """Of the node at which `old` keeps `key`, on one level."""
         try:
             node = forest.node(old.root)
             while node.level > level:
                 node = forest.node(node.values[bisect_right(node.keys, key, 1) - 1])
         except Damaged:
-            return Node(0, [], [])
-        return node
-
-    def old_items(level: int, key: bytes) -> set[tuple[bytes, bytes]]:
-        node = old_node(level, key)
+            return set()
         return set(zip(node.keys, node.values, strict=True))
 
-    def below(digest: Digest) -> Iterator[tuple[bytes, bytes]]:
-        node, known = forest.node(digest), set[tuple[bytes, bytes]]()
-        items: Iterator[tuple[bytes, bytes]] = zip(node.keys, node.values, strict=True)
-        if node.keys and (twin := old_node(node.level, node.keys[0])).keys == node.keys:
-            for item in compress(items, map(ne, node.values, twin.values)):
-                yield from below(item[1]) if node.level else [item]
-            return
-        for item in items:
+    def below(digest: Digest) -> Iterator[Item]:
+        node, known = forest.node(digest), set[Item]()
+        for item in zip(node.keys, node.values, strict=True):
             if item not in known and item not in (known := old_items(node.level, item[0])):
                 yield from below(item[1]) if node.level else [item]
 

@@ -6,6 +6,7 @@ after a crash the branch has its old files or its new ones, and the old ones are
 
 import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct, field, structs
@@ -167,12 +168,12 @@ def uncovered_in_source(rows: Rows, branch: str, to: Return | Advance) -> tuple[
 
 
 def _transition(branch: LiveBranch, old: SealedTree, new: SealedTree, asked: Switch) -> Transition:
-    if isinstance(asked.to, Return) and not asked.edit.force:
-        require_readable(old, new, asked.to.checkpoint)
-    try:
-        return Transition(branch.files.nodes, old, new)
-    except Damaged:
-        return Transition(branch.files.nodes, departing(old, new, force=asked.edit.force), new)
+    nodes, force, transition = branch.files.nodes, asked.edit.force, None
+    with suppress(Damaged):
+        transition = Transition(nodes, old, new)
+    if isinstance(asked.to, Return) and not force:
+        require_readable(old, new, asked.to.checkpoint, transition.arrivals if transition else None)
+    return transition or Transition(nodes, departing(old, new, force=force), new)
 
 
 def _amended(

@@ -6,7 +6,7 @@ from stat import S_IFREG
 from cowfs.tree.inode import Inode, Link
 from cowfs.tree.nodes import INODE_MASK, Nodes, Replaced
 from cowfs.tree.sealed import SealedTree
-from cowfs.tree.touched import touched
+from cowfs.tree.touched import Item, touched
 
 
 class Transition:
@@ -21,7 +21,8 @@ class Transition:
         self.attributes: set[int] = set()
         """Nodes whose content is the same, and whose attributes are not."""
         self.replaced: Replaced = {}
-        self.changed = touched(old, new)
+        self.arrivals: list[Item] = []
+        self.changed = touched(old, new, self.arrivals)
         for link in self.changed.entries:
             self._expire(link)
         for ino in self.changed.inodes:
