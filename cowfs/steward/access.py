@@ -108,6 +108,7 @@ class Access:
         self.store, self.workspace = store, workspace
         self._row, self.name, self.id = branch, branch.name, branch.id
         self.home = tables.branch_folder(store, branch)
+        self._socket = self.home / SOCKET
         self.folder: Path | None = None
         """Where the caller takes main's files to be."""
         self._start_afresh()
@@ -195,7 +196,7 @@ class Access:
         began = looked = time.monotonic()
         while True:
             if connection := self._connect():
-                remote = Remote(connection, self.home / SOCKET)
+                remote = Remote(connection, self._socket)
                 if unwatch and _has_ended_watcher(remote):
                     connection.close()
                     continue
@@ -288,7 +289,7 @@ class Access:
             while not (connection := self._idle.pop()).is_open():
                 connection.close()
             return connection
-        return channel.connect(self.home / SOCKET)
+        return channel.connect(self._socket)
 
     def _try_lock(self) -> int | None:
         with self.store.catalogue.reading(self.workspace) as rows:

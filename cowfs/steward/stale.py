@@ -156,8 +156,10 @@ def _may_have_children(pid: int) -> bool:
 
 
 def _noted(home: Path, marker: str) -> list[int]:
-    living = []
-    for note in home.glob(f"{marker}*"):
+    living, names = [], []
+    with suppress(OSError):
+        names = os.listdir(home)
+    for note in (home / name for name in names if name.startswith(marker)):
         member = family.find(int(note.name.split("-")[1]))
         if member and note.name == _name_for(member, marker):
             living.append(member.pid)
