@@ -12,7 +12,8 @@ import select
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ from cowfs.fuse.events import Event
 from cowfs.mount.link import Helper, Link
 from cowfs.system.calls import syncfs
 from cowfs.system.channel import Channel, Gone
+from cowfs.system.holders import Holders
 
 logger = logging.getLogger("cowfs")
 _NOTICES_AT_ONCE = 2000
@@ -53,7 +55,11 @@ class _Wake(Struct, tag=True):
     events: list[Event]
 
 
-_Job = _Flush | _Notify | _Wake
+class _Search(Struct, tag=True):
+    device: int
+
+
+_Job = _Flush | _Notify | _Wake | _Search
 """A clone of the FUSE descriptor and the mount's lifeline come along, if the job may need them."""
 
 
@@ -99,6 +105,30 @@ class Companion:
             raise Error("The companion process has died.")
 
     @contextmanager
+    def searching(self, device: int) -> Iterator[Callable[[], Holders | None]]:
+        """Search /proc during the block. Gives a call that waits for the result, if there is one.
+
+        It never waits for a companion, whose job may be waiting for the requests that are paused.
+        """
+        with ExitStack() as stack:
+            helper = None
+            if self._lock.acquire(blocking=False):
+                stack.callback(self._lock.release)
+                helper = self._helper
+
+            @cache
+            def result() -> Holders | None:
+                with suppress(Error, Gone):  # The next job notices a death.
+                    return helper.channel.reply(Holders) if helper else None
+                return None
+
+            if helper:
+                with suppress(Gone):
+                    helper.channel.send(_Search(device))
+                stack.callback(result)  # Or the next job would get this answer.
+            yield result
+
+    @contextmanager
     def present(self) -> Iterator[int | None]:
         """During the block, one process does all the jobs. Gives its id."""
         with self._lock:
@@ -135,10 +165,10 @@ def _serve(channel: Channel) -> None:
     along: list[int] = []
     threading.Thread(target=_stand_in, args=[channel, along], daemon=True).start()
     while True:
-        job, outcome = channel.request(_Job), None
+        job = channel.request(_Job)
         along += channel.take_descriptors(2)
         try:
-            _do(job, along[0] if along else -1)
+            outcome: object = _do(job, along[0] if along else -1)
         except (Error, OSError) as error:
             outcome = Error(f"The mount's companion process failed: {error}")
         while along:
@@ -146,7 +176,7 @@ def _serve(channel: Channel) -> None:
         channel.answer(outcome or True)
 
 
-def _do(job: _Job, connection: int) -> None:
+def _do(job: _Job, connection: int) -> Holders | None:
     match job:
         case _Flush():
             _flush(connection, job)
@@ -154,6 +184,9 @@ def _do(job: _Job, connection: int) -> None:
             _notify(connection, notices)
         case _Wake(folder, door, events):
             wake.raise_events(connection, folder, door, events)
+        case _Search(device):
+            return Holders.of(device)
+    return None
 
 
 def _stand_in(channel: Channel, along: list[int]) -> None:

@@ -1,6 +1,8 @@
 """Give a mounted branch another tree, and bring the kernel and its programs along."""
 
 import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,7 +17,9 @@ from cowfs.rows import get_workspace
 from cowfs.steward.stale import naming
 from cowfs.steward.switch import Switch, Switched, switch
 from cowfs.system import processes
+from cowfs.system.holders import Holders
 from cowfs.system.processes import DELETED, Descriptor, OpenFile
+from cowfs.tree.branch import LiveBranch
 from cowfs.tree.nodes import Stamp
 from cowfs.tree.transition import Transition
 
@@ -36,9 +40,12 @@ def switch_mount(
 
     def find_stale(transition: Transition) -> None:
         uncovered.require_attached(transition.old, transition.new, point.inner.paths())
+        held = []
         if transition.changed.inodes:
-            descriptors.extend(processes.descriptors())
-        held = [*processes.open_files(point.device, descriptors)]
+            found = searched()
+            found = found if found and found.is_fresh else Holders.of(point.device)
+            held = found.files
+            descriptors.extend(found.watchers)
         stale.extend(file for file in held if _is_replaced(file, transition, tops))
         # SQLite, for one, would copy rolled-back rows from its old WAL into the main file.
         writers = {file.pid for file in stale if file.writable}
@@ -51,7 +58,7 @@ def switch_mount(
         answer = request.ticket, naming(switched, stale)
         branch.files.nodes.foresee_switch(transition.replaced, stamp, answer)
 
-    with branch.paused():
+    with branch.paused(), _searching(branch, companion, point) as searched:
         switched, transition = switch(branch, request, find_stale, announce)
         if isinstance(server, Server):
             invalidate.begin(server, outdated[0])
@@ -60,6 +67,15 @@ def switch_mount(
         if watched := processes.watched_nodes(point.device, descriptors):
             watchers.wake(server, companion, point.path, transition, watched)
     return naming(switched, stale)
+
+
+def _searching(
+    branch: LiveBranch, companion: Companion, point: Point
+) -> AbstractContextManager[Callable[[], Holders | None]]:
+    """The search takes about as long as folding a few changes, so another core does it then."""
+    if branch.log.position > branch.sealed:
+        return companion.searching(point.device)
+    return nullcontext(lambda: None)
 
 
 def _is_replaced(file: OpenFile, transition: Transition, tops: tuple[Path, ...]) -> bool:

@@ -18,12 +18,12 @@ from cowfs.system.statx import cached_stat
 from cowfs.text import printable, shortened
 
 _WATCH = rb" ino:([0-9a-f]+) sdev:%x "
-_WATCHERS = "anon_inode:inotify", "anon_inode:[fanotify]"
 _NO_FILES = "/dev/null", "/dev/pts/", "/proc/", "/sys/"
 _SHARED_MAPPING = re.compile(rb"^\S+ .w.s \S+ (\w+):(\w+) (\d+) +(/.*)$", re.MULTILINE)
 _FEW_DESCRIPTORS, _KEEPERS = 8, (b"cowfs-keeper\n", b"cowfs-standby\n")
 _SERVERS = *_KEEPERS, b"cowfs-mount\n", b"cowfs-sealer\n"
 DELETED = " (deleted)"
+WATCHERS = "anon_inode:inotify", "anon_inode:[fanotify]"
 
 Descriptor = tuple[int, str, str]
 """A process, a descriptor's number, and what it points to."""
@@ -119,7 +119,7 @@ def watched_nodes(device: int, among: Iterable[Descriptor]) -> set[int]:
     """The files and folders of a device that file watchers have marked."""
     watch, found = _WATCH % (os.major(device) << 20 | os.minor(device)), set[int]()
     for pid, fd, target in among:
-        if target in _WATCHERS:
+        if target in WATCHERS:
             with suppress(OSError):
                 marks = Path(f"/proc/{pid}/fdinfo/{fd}").read_bytes()
                 found.update(int(node, 16) for node in re.findall(watch, marks))

@@ -34,6 +34,7 @@ TRAPS = """
 import os
 from cowfs.fuse import invalidate, stage
 from cowfs.mount import barrier, daemon
+from cowfs.system import holders
 from cowfs.tree import branch, filesystem, transition
 
 def trap(owner, name):
@@ -61,6 +62,8 @@ trap(filesystem.Filesystem, "link")
 trap(LastingNodes, "foresee_switch")
 trap(transition.Transition, "apply")
 trap(invalidate, "finish")
+trap(branch.LiveBranch, "folded")
+trap(holders.Holders, "of")
 trap(stage.Stage, "remove")
 trap(branch.LiveBranch, "checkpoint")
 trap(daemon.Mount, "resume")
@@ -177,8 +180,25 @@ def test_a_request_takes_effect_once(trapped, traps, project, moment):
     assert texts(project) == {"renamed": "a", "b": "a", "c": "b", "symlink": "a"}
 
 
+@pytest.mark.parametrize("dies", [False, True])
+def test_a_rollback_names_a_holder_even_if_the_searching_companion_dies(
+    trapped, traps, project, dies
+):
+    base, companion = trapped.checkpoint(), state_of(trapped).helper_pid
+    with open(bytes(project) + b"/\xff", "wb", buffering=0) as held:
+        held.write(b"new")
+        if dies:
+            (traps / "before-of").touch()
+        outcome = trapped.rollback(base)
+    assert [(one.pid, one.writes) for one in outcome.stale] == [(os.getpid(), True)]
+    assert not os.listdir(project)
+    state = state_of(trapped)
+    assert (state.restarts, state.helper_pid != companion) == (0, dies)
+
+
 @pytest.mark.parametrize(
-    "moment", ["after-foresee_switch", "before-apply", "after-apply", "before-finish", None]
+    "moment",
+    ["before-folded", "after-foresee_switch", "before-apply", "after-apply", "before-finish", None],
 )
 def test_a_rollback_survives_a_death_at_each_stage(trapped, traps, project, moment):
     write(project, {"changed": "old", "removed": "old"})
