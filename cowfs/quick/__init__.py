@@ -30,13 +30,12 @@ class Mount:
 
     def __init__(self, line: bytes) -> None:
         fields = line.split(b" ")
-        store, workspace, branch = fields[fields.index(b"-") + 2].split(b":")[1:]
+        store, _, branch = fields[fields.index(b"-") + 2].split(b":")[1:]
         self.id, self.parent = fields[:2]
         self.read_only = fields[-1].startswith(b"ro,")
         self.path = _unescaped(fields[4], b"\\", 3, 8)
         self.store = _unescaped(store, b"%", 2, 16)
         self.socket = f"{self.store}/branches/{branch.decode()}/control"
-        self._settings = f"{self.store}/settings/{workspace.decode()}.toml"
         self.device = os.makedev(*map(int, fields[2].split(b":")))
 
     def connect(self) -> "Connection":
@@ -45,7 +44,7 @@ class Mount:
                 raise Unusual("This process is beneath the mount.")
         except OSError as error:
             raise Unusual(error) from None
-        return Connection(self.socket, self._settings)
+        return Connection(self.socket)
 
 
 class Watched:
@@ -59,13 +58,12 @@ class Watched:
 
 
 class Connection:
-    def __init__(self, path: str, settings: str = "") -> None:
-        """`settings` is the workspace's file of them, if that is known."""
+    def __init__(self, path: str) -> None:
         import _socket
 
         self.notices: list[str] = []
         """Warnings that came with the replies."""
-        self._looked, self._settings = False, settings
+        self._looked = False
         self._probes: dict[str, tuple[str, list[str]]] | None = {}
         self._path, self._socket = path, _socket.socket(_socket.AF_UNIX)
         self._socket.settimeout(_LOOK_EVERY)
@@ -89,7 +87,7 @@ class Connection:
 
     def checkpoint(self, label: "dict[str, Any]", only_if_changed: bool) -> "dict[str, Any]":
         """`label` and the result have the fields of a `Checkpoint`. The label is not checked."""
-        if not self._looked and (not self._settings or _may_enrol(self._settings)):
+        if not self._looked:
             self.outlook()
         if self._probes is None:
             raise Unusual("A service has to be saved.")
@@ -179,18 +177,6 @@ def find(*paths: str) -> Mount | Watched | None:
     except (OSError, ValueError) as error:
         raise Unusual(error) from None
     return None
-
-
-def _may_enrol(settings: str) -> bool:
-    """Whether a workspace's file of settings may name a service. As `enrolled` tells."""
-    try:
-        fd = os.open(settings, os.O_RDONLY | os.O_NONBLOCK)  # It may be a FIFO.
-        try:
-            return b"enrolled" in os.read(fd, 1 << 20)
-        finally:
-            os.close(fd)
-    except OSError:
-        return False
 
 
 def is_on_a_mount(path: str) -> bool:

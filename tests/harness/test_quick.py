@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-from contextlib import suppress
 
 import pytest
 from hypothesis import given
@@ -53,19 +52,6 @@ def test_a_quick_checkpoint_prints_what_the_full_command_does(ws, words):
         assert cli("checkpoint", cwd=ws.path).stdout == f"{taken['id']}\n" == f"{ws.head}\n"
     same = dict.fromkeys(["id", "parents", "time"])
     assert list((results[0] | same).items()) == list((results[1] | same).items())
-
-
-@pytest.mark.parametrize("service", [False, True])
-def test_a_quick_checkpoint_looks_first_only_if_there_is_a_service(ws, monkeypatch, service):
-    if service:
-        ws.config.set("services.enrolled", '[{name = "db", stop = "true", start = "true"}]')
-    connection, asked = quick.find(str(ws.path)).connect(), []
-    ask = connection.ask
-    monkeypatch.setattr(connection, "ask", lambda one: asked.append(one["type"]) or ask(one))
-    with suppress(quick.Unusual):
-        connection.checkpoint({"message": "step"}, False)
-    connection.close()
-    assert asked[0] == ("Look" if service else "TakeCheckpoint")
 
 
 def test_refusals_and_configured_commands_are_those_of_the_full_command(ws):
