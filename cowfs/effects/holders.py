@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from cowfs.system import calls, processes
+from cowfs.system import calls, proc, processes
 from cowfs_store import disk, locks
 
 
@@ -38,12 +38,8 @@ def birth(pid: int) -> str | None:
     """When the process started, or None if it has ended."""
     if not calls.HAS_PROC:
         return "unknown" if processes.exists(pid) else None
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
-    except OSError:
-        return None
-    return None if fields[0] in b"ZX" else f"{boot}:{int(fields[19])}"
+    fields = proc.stat(pid)
+    return f"{proc.boot()}:{int(fields[19])}" if fields and fields[0] not in b"ZX" else None
 
 
 @contextmanager

@@ -26,7 +26,7 @@ _LONGEST_START = 1800  # In a container, a first mount may have to copy the file
 
 def launch(options: Options) -> int:
     """Returns the process id. The process gets the branch's lock and our environment."""
-    diary = _clear_messages(options.home)
+    diary = clear_messages(options.home)
     request = keepers.Launch(options, keepers.environment())
     place = keepers.address(Path(os.fsdecode(options.store)))
     with suppress(Gone):
@@ -62,7 +62,7 @@ def greet(keeper: Channel) -> int:
 
 def become(options: Options) -> NoReturn:
     """Replace this process with the mount process."""
-    _clear_messages(options.home)
+    clear_messages(options.home)
     os.set_inheritable(options.lock, True)
     os.chdir("/")
     sys.stdout.flush()
@@ -71,7 +71,7 @@ def become(options: Options) -> NoReturn:
     os.execv(sys.executable, [sys.executable, *words])
 
 
-def _clear_messages(branch_folder: Path) -> Path:
+def clear_messages(branch_folder: Path) -> Path:
     diary = branch_folder / DIARY
     with disk.explained("start the mount's messages"), diary.open("ab") as messages:
         if messages.tell() > _LONG_DIARY:

@@ -9,12 +9,10 @@ from contextlib import closing, contextmanager, suppress
 import msgspec
 
 from cowfs.errors import Error
-from cowfs.mounting.launch import DIARY
+from cowfs.mounting.launch import DIARY, clear_messages
 from cowfs.steward.access import Access
 from cowfs.steward.service import Inspect, State
 from cowfs.system.channel import Channel, Gone
-
-_LONG_DIARY = 1 << 20
 
 
 class Options(msgspec.Struct, frozen=True):
@@ -34,9 +32,7 @@ class Options(msgspec.Struct, frozen=True):
 def launch(access: Access, lock: int, temporary: bool) -> Channel:
     """The watcher takes over the lock. Returns the channel on which it reports."""
     ours, theirs = socket.socketpair()
-    with theirs, (access.home / DIARY).open("ab") as messages:
-        if messages.tell() > _LONG_DIARY:
-            messages.truncate(0)
+    with theirs, clear_messages(access.home).open("ab") as messages:
         store = bytes(access.store.path)
         options = Options(store, access.workspace, access.name, temporary, lock, theirs.fileno())
         # -P and the folder "/" keep a workspace's own `lmdb.py` from being imported.

@@ -11,6 +11,7 @@ from time import monotonic
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from _socket import socket as Socket
     from typing import Any
 
 FOLDERS = "folders.cache"
@@ -67,14 +68,8 @@ class Connection:
         self._probes: dict[str, tuple[str, list[str]]] | None = {}
         self._path, self._socket = path, _socket.socket(_socket.AF_UNIX)
         self._socket.settimeout(_LOOK_EVERY)
-        above, name = os.path.split(path)
         try:
-            # A socket's address holds 107 bytes, and a store's path may be longer.
-            folder = os.open(above or ".", os.O_PATH)
-            try:
-                self._socket.connect(f"/proc/self/fd/{folder}/{name}")
-            finally:
-                os.close(folder)
+            connect(self._socket, path)
         except OSError as error:
             self.close()
             raise Unusual(error.strerror) from None
@@ -152,6 +147,16 @@ class Connection:
                 return self._socket.recv(1 << 16)
             except TimeoutError:
                 self._mind(waited := waited + _LOOK_EVERY)
+
+
+def connect(line: "Socket", path: str) -> None:
+    """A socket's address holds 107 bytes, and a store's path may be longer."""
+    above, name = os.path.split(path)
+    folder = os.open(above or ".", os.O_PATH)
+    try:
+        line.connect(f"/proc/self/fd/{folder}/{name}")
+    finally:
+        os.close(folder)
 
 
 def find(*paths: str) -> Mount | Watched | None:

@@ -9,7 +9,6 @@ import signal
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 from msgspec import Struct, structs
@@ -17,7 +16,7 @@ from msgspec import Struct, structs
 from cowfs.errors import Refused
 from cowfs.history.diff import deltas
 from cowfs.steward.switch import Switched
-from cowfs.system import family, processes
+from cowfs.system import family, proc, processes
 from cowfs.system.processes import DELETED, OpenFile
 from cowfs.system.statx import cached_stat
 from cowfs.tree.sealed import SealedTree
@@ -217,9 +216,4 @@ def _may_signal(pid: int) -> bool:
 
 
 def _name_for(member: family.Member, marker: str = _MARKER) -> str:
-    return f"{marker}{member.pid}-{member.started}-{_boot()}"
-
-
-@cache
-def _boot() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
+    return f"{marker}{member.pid}-{member.started}-{proc.boot()}"

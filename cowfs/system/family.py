@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from cowfs.system import processes
+from cowfs.system import proc, processes
 
 _SHELLS = {"sh", "ash", "bash", "dash", "zsh", "ksh", "mksh", "csh", "tcsh", "fish", "nu", "pwsh"}
 _WRAPPERS = {"sudo", "doas", "su", "timeout", "time", "make", "uv", "pipx", "script"}
@@ -45,9 +45,7 @@ def find(pid: int) -> Member | None:
 
 def is_stopped(pid: int) -> bool:
     """As by Ctrl-Z, SIGSTOP or a debugger."""
-    with suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] in (b"T", b"t")
-    return False
+    return proc.stat(pid)[:1] in ([b"T"], [b"t"])
 
 
 def ancestry(pid: int) -> Iterator[Member]:

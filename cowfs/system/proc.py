@@ -15,3 +15,13 @@ def read(path: str) -> bytes:
     except OSError:
         return b""
     return b"".join(parts)
+
+
+def stat(pid: int) -> list[bytes]:
+    """The fields after a process's name, its state first. None are left once it has gone."""
+    return read(f"/proc/{pid}/stat").rpartition(b") ")[2].split()
+
+
+def boot() -> str:
+    """Tells this start of the machine from others."""
+    return read("/proc/sys/kernel/random/boot_id")[:8].decode()

@@ -13,6 +13,7 @@ from pathlib import Path
 from stat import S_ISREG, S_IWUSR
 from typing import NamedTuple
 
+from cowfs.system import proc
 from cowfs.system.calls import HAS_PROC
 from cowfs.system.statx import cached_stat
 from cowfs.text import printable, shortened
@@ -63,13 +64,7 @@ def is_a_keeper(pid: int) -> bool:
 
 
 def _name(pid: int) -> bytes:
-    return _read(f"/proc/{pid}/comm")
-
-
-def _read(path: str) -> bytes:
-    with suppress(OSError), open(path, "rb", buffering=0) as file:
-        return file.read()
-    return b""
+    return proc.read(f"/proc/{pid}/comm")
 
 
 def open_files(device: int, among: Iterable[Descriptor]) -> Iterator[OpenFile]:
@@ -178,14 +173,16 @@ def pids() -> list[int]:
     """Without the kernel's own threads, which are most of them on a small machine."""
     # Read last: a thread that has ended meanwhile must not hide a process that got its id.
     names = os.listdir("/proc") if HAS_PROC else []
-    threads = set(_read("/proc/2/task/2/children").decode().split() if _sees_the_kernel() else ())
+    threads = set(
+        proc.read("/proc/2/task/2/children").decode().split() if _sees_the_kernel() else ()
+    )
     return [int(name) for name in names if name.isdigit() and name not in threads]
 
 
 @cache
 def _sees_the_kernel() -> bool:
     """In a container, process 2 is an ordinary one."""
-    return _read("/proc/2/stat").startswith(b"2 (kthreadd) S 0 ")
+    return proc.read("/proc/2/stat").startswith(b"2 (kthreadd) S 0 ")
 
 
 def exists(pid: int) -> bool:

@@ -31,7 +31,7 @@ class SilentWriters:
         self._kernel &= pids
         for pid in pids - self._kernel - {os.getpid()}:
             try:
-                fields = proc.read(f"/proc/{pid}/stat").rpartition(b") ")[2].split()
+                fields = proc.stat(pid)
                 if int(fields[_FLAGS]) & _KERNEL_THREAD:
                     self._kernel.add(pid)
                     continue

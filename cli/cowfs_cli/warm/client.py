@@ -5,7 +5,7 @@ import _socket
 import os
 import sys
 
-from cowfs.quick import Watched, find, is_below, is_on_a_mount
+from cowfs.quick import Watched, connect, find, is_below, is_on_a_mount
 from cowfs.system.terminal import in_foreground
 from cowfs_cli.warm.line import name_for, receive, send, standing_of
 
@@ -83,12 +83,7 @@ def _holds_file_in(top: str) -> bool:
 def _greeted(line: _socket.socket, socket: str) -> int:
     """The id of the process that is ready. Until then it gets nothing, so we can still give up."""
     line.settimeout(_PATIENCE)
-    above, name = os.path.split(socket)
-    folder = os.open(above, os.O_PATH)
-    try:
-        line.connect(f"/proc/self/fd/{folder}/{name}")
-    finally:
-        os.close(folder)
+    connect(line, socket)
     worker: int = receive(line)[0]
     line.settimeout(None)
     return worker
