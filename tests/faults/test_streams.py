@@ -1,14 +1,17 @@
 """A stream is sealed in place of being synced. What a power cut could take stays bounded."""
 
 import os
+import random
 import stat
+from hashlib import file_digest, sha256
 
 import pytest
 
+import cowfs
 from cowfs.mount import stream, upkeep
 from cowfs.tree.inode import ROOT
 from cowfs_store import disk
-from support import eventually
+from support import eventually, kill
 from workloads import noise
 
 STEP, MOST_UNSYNCED = 16 << 10, 320 << 10
@@ -89,3 +92,25 @@ def test_a_stream_whose_sealer_is_stuck_is_synced_instead(scene, write, monkeypa
         eventually(lambda: log.synced == log.position)
         assert scene.branch.sealed == 0
     eventually(lambda: scene.branch.sealed > 0)
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(600)
+def test_a_real_stream_outlives_kills_and_its_checkpoints_hold_it(ws):
+    dice, whole, saved = random.Random(1), sha256(), {}
+    with open(ws.path / "large", "wb", buffering=0) as file:
+        for mebibytes in range(1, 2049):
+            whole.update(block := dice.randbytes(1 << 20))
+            assert file.write(block) == len(block)
+            if mebibytes in (600, 1400):
+                saved[ws.checkpoint().id] = whole.digest()
+            elif mebibytes in (700, 800, 1950):
+                kill(ws._branch.mount_state().sealer_pid or ws._branch.mount_state().pid)
+            elif mebibytes in (900, 2000):
+                kill(ws._branch.mount_state().pid)
+    saved[ws.checkpoint().id] = whole.digest()
+    for checkpoint, digest in saved.items():
+        ws.rollback(checkpoint)
+        with open(ws.path / "large", "rb") as file:
+            assert file_digest(file, "sha256").digest() == digest
+    assert cowfs.fsck(ws.store).ok
