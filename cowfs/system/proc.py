@@ -2,6 +2,8 @@
 
 import os
 
+_boot: list[str] = []  # Not `functools.cache`, which is slow to import.
+
 
 def read(path: str) -> bytes:
     """Nothing if it cannot be read, as when its process has ended."""
@@ -24,4 +26,7 @@ def stat(pid: int) -> list[bytes]:
 
 def boot() -> str:
     """Tells this start of the machine from others."""
-    return read("/proc/sys/kernel/random/boot_id")[:8].decode()
+    if not _boot:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            _boot.append(file.read(8))
+    return _boot[0]
