@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from stat import S_ISREG
 from typing import Any
 
-from cowfs.errors import Damaged
 from cowfs.plain import files, helpers
 from cowfs.plain.files import Stamps
 from cowfs.plain.helpers import Helper
@@ -146,20 +145,13 @@ class Bulk:
         try:
             assert batch.results is not None
             pieces = [piece for read in batch.results if read for piece in read[0]]
-            self._store(pieces, is_encoded=batch.helper is not None)
+            encode = _as_it_is if batch.helper else encode_entry
+            self._editor.forest.objects.put_all([(each[0], each[2]) for each in pieces], encode)
             if declined := self._create(batch, batch.results):
                 batch.on_declined(batch, declined)
             self._meter.add(len(batch.entries) - len(declined), sum([each[1] for each in pieces]))
         finally:
             os.close(batch.fd)
-
-    def _store(self, pieces: list[_Piece], *, is_encoded: bool) -> None:
-        objects, indexed = self._editor.forest.objects, set[Digest]()
-        with suppress(Damaged), objects.index.finding() as find:
-            indexed = {digest for digest, _, _ in pieces if find(digest)}
-        for digest, _, data in pieces:
-            if not (objects.is_fresh(digest) or (digest in indexed and objects.is_intact(digest))):
-                objects.put_entry(digest, bytes(data) if is_encoded else encode_entry(digest, data))
 
     def _create(self, batch: Batch, results: list[_Read]) -> set[bytes]:
         editor, declined = self._editor, set()
@@ -204,6 +196,10 @@ def serve(top: int, requests: Iterator[Any]) -> Iterator[object]:
                 (digest, size, encode_entry(digest, data)) for digest, size, data in pieces
             ]
         yield results
+
+
+def _as_it_is(digest: Digest, entry: Bytes) -> bytes:
+    return bytes(entry)
 
 
 def _batches(entries: Entries) -> Iterator[Entries]:
@@ -256,7 +252,8 @@ def _read(opener: Files, file: int, listed: Version) -> _Read:
         return None
     if 0 < size <= MIN_CHUNK:
         return [(address(data), size, data)], xattrs, birth
-    return [(digest, len(piece), piece) for digest, piece in cut([data])], xattrs, birth
+    pieces = [(digest, len(piece), piece) for part in cut([data]) for digest, piece in part]
+    return pieces, xattrs, birth
 
 
 def _laid_out(pieces: list[_Piece]) -> Iterator[tuple[int, Chunk]]:

@@ -16,6 +16,7 @@ from cowfs_store.btree import Update
 from cowfs_store.chunks import MAX_CHUNK, MIN_CHUNK, cut
 from cowfs_store.disk import Bytes
 from cowfs_store.objects import Objects
+from cowfs_store.packs import encode_entry
 
 logger = logging.getLogger("cowfs")
 
@@ -154,6 +155,8 @@ def store_blocks(
     objects: Objects, offset: int, blocks: Iterable[Bytes]
 ) -> Iterator[tuple[int, Chunk]]:
     """Cut and store a stream that begins at `offset` of its file."""
-    for digest, data in cut(blocks):
-        yield offset, Chunk(objects.put(data, digest), len(data))
-        offset += len(data)
+    for pieces in cut(blocks, offset):
+        objects.put_all(pieces, encode_entry)
+        for digest, data in pieces:
+            yield offset, Chunk(digest, len(data))
+            offset += len(data)

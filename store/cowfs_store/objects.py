@@ -10,7 +10,7 @@ from pathlib import Path
 from time import monotonic
 
 from cowfs_store import disk, locks, packs
-from cowfs_store.chunks import Digest, address
+from cowfs_store.chunks import Digest, Piece, address
 from cowfs_store.disk import Bytes
 from cowfs_store.errors import Damaged, Error
 from cowfs_store.index import Index
@@ -107,22 +107,23 @@ class Objects:
             return False
         return location is not None
 
-    def put(self, data: Bytes, digest: Digest = b"") -> Digest:
-        """Store `data` unless an intact copy is there already. Call inside `writing`.
-
-        `digest` is its address, if the caller has that.
-        """
+    def put(self, data: Bytes) -> Digest:
+        """Store `data` unless an intact copy is there already. Call inside `writing`."""
         if len(data) > packs.MAX_OBJECT:
             raise Error(f"An object of {len(data)} bytes is past the limit of {packs.MAX_OBJECT}.")
-        digest, batch = digest or address(data), self._batch
-        if digest in batch.pending or digest in batch.proven:
-            return digest
-        # Trusting a copy that has rotted would spread its damage to new files.
-        if not self.is_intact(digest):
+        if not self._is_kept(digest := address(data)):
             self.put_entry(digest, packs.encode_entry(digest, data))
-        elif len(batch.proven) < _REMEMBERED:
-            batch.proven.add(digest)
         return digest
+
+    def put_all(self, pieces: list[Piece], encode: Callable[[Digest, Bytes], bytes]) -> None:
+        """`put` for chunks whose addresses are known. `encode` makes a new one's entry."""
+        absent: set[Digest] = set()
+        if len(pieces) > 1:
+            with suppress(Damaged), self.index.finding() as find:
+                absent = {digest for digest, _ in pieces if not find(digest)}
+        for digest, data in pieces:
+            if not (self.is_fresh(digest) if digest in absent else self._is_kept(digest)):
+                self.put_entry(digest, encode(digest, data))
 
     def put_entry(self, digest: Digest, entry: bytes) -> None:
         """Append an encoded entry, replacing any earlier copy in the index."""
@@ -198,6 +199,15 @@ class Objects:
         """After a fork. The packs that were being filled, and what is in them, are the parent's."""
         self._batch.reset()
         self._idle_packs = []
+
+    def _is_kept(self, digest: Digest) -> bool:
+        batch = self._batch
+        if digest in batch.pending or digest in batch.proven:
+            return True
+        # Trusting a copy that has rotted would spread its damage to new files.
+        if (intact := self.is_intact(digest)) and len(batch.proven) < _REMEMBERED:
+            batch.proven.add(digest)
+        return intact
 
     def _make_durable(self, pack: PackWriter, pending: dict[Digest, Location]) -> None:
         pack.sync()

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from cowfs_store import chunks
 from cowfs_store.catalogue import Table
 from cowfs_store.errors import Damaged, Error
+from cowfs_store.packs import encode_entry
 from cowfs_store.store import Store
 
 
@@ -40,19 +41,24 @@ def test_a_flipped_bit_is_an_error_and_never_wrong_bytes(store):
             store.objects.get(digest)
 
 
-def test_cuts_depend_on_content_and_not_on_how_it_arrives():
-    data = random.Random(2).randbytes(3_000_000)
+def test_chunks_put_together_are_stored_once_and_a_rotten_copy_is_replaced(store):
+    parts = [random.Random(seed).randbytes(20_000) for seed in range(3)]
+    pieces = [(chunks.address(part), part) for part in parts]
+    with store.objects.writing():
+        store.objects.put_all(pieces + pieces, encode_entry)
+    size = pack_bytes(store)
+    with store.objects.writing():
+        store.objects.put_all(pieces, encode_entry)
+    assert pack_bytes(store) == size < 61_000
 
-    def pieces(content, step):
-        blocks = (content[at : at + step] for at in range(0, len(content), step))
-        return [
-            bytes(piece) for digest, piece in chunks.cut(blocks) if digest == chunks.address(piece)
-        ]
-
-    whole = pieces(data, len(data))
-    assert b"".join(whole) == data
-    assert pieces(data, 4096) == pieces(data, 1 << 20) == whole
-    assert len(set(pieces(b"inserted" + data, 4096)) - set(whole)) == 1
+    (pack,) = store.objects.folder.iterdir()
+    with pack.open("r+b") as file:
+        file.seek(pack.read_bytes().index(parts[1]))
+        file.write(b"rot")
+    with store.objects.writing():
+        store.objects.put_all(pieces, encode_entry)
+    assert [store.objects.get(digest) for digest, _ in pieces] == parts
+    assert pack_bytes(store) < size + 21_000
 
 
 def test_a_folder_with_other_files_does_not_become_a_store(tmp_path):
