@@ -47,13 +47,37 @@ def checkpointing(workspace: cowfs.Workspace, *, flat: bool = False):
     return partial(edit, workspace.path, flat=flat), workspace.checkpoint
 
 
-def run(bench: Bench) -> None:
-    files = bench.scaled(100_000)
+def first_import(bench: Bench, files: int) -> tuple[cowfs.Workspace, ShadowGit]:
     ours, theirs = bench.tree(files), bench.tree(files)
     git, store = ShadowGit(bench, theirs), bench.folder("store")
     imported = timed(lambda: bench.mount(ours, store))
     bench.record("First import and mount", imported, timed(git.commit), "shadow git", 0.4)
-    large, small = bench.mount(ours, store), bench.mount(bench.tree(bench.scaled(1000)))
+    return bench.mount(ours, store), git
+
+
+def mount_again(bench: Bench, workspace: cowfs.Workspace, git: ShadowGit) -> float:
+    """Returns the time of the peer, which is one commit."""
+    (commit,) = in_turn(7, (partial(edit, git.folder), git.commit))
+    mount = partial(bench.mount, workspace.path, workspace.store)
+    (again,) = in_turn(5, (workspace.unmount, mount))
+    bench.record("Mount after a clean unmount", again, commit, "shadow git", 1.5)
+    return commit
+
+
+def roll_back(bench: Bench, name: str, ours: cowfs.Workspace, git: ShadowGit, files: int) -> None:
+    times = in_turn(
+        11,
+        (partial(_edit_and_sync, ours.path, files), ours.rollback),
+        (partial(_edit_and_sync, git.folder, files), git.rollback),
+    )
+    bench.record(name, *times, "git reset and clean", 0.01)
+
+
+def run(bench: Bench) -> None:
+    files = bench.scaled(100_000)
+    large, git = first_import(bench, files)
+    ours, theirs, store = large.path, git.folder, large.store
+    small = bench.mount(bench.tree(bench.scaled(1000)))
     os.sync()
     bench.record(
         "Remount after a crash", *remount_seconds(bench, large, small), "1,000 files", 1.25
@@ -61,19 +85,11 @@ def run(bench: Bench) -> None:
 
     sh("find . -type f -exec cat {} + > /dev/null", ours)
     bench.record("Memory after reading all", total_memory(large), MEMORY_LIMIT, "limit", 1, "B")
-    (commit,) = in_turn(7, (partial(edit, theirs), git.commit))
-    (again,) = in_turn(5, (large.unmount, partial(bench.mount, ours, store)))
-    bench.record("Mount after a clean unmount", again, commit, "shadow git", 1.5)
+    commit = mount_again(bench, large, git)
     sh("find . -type f -exec cat {} + > /dev/null", ours)
-    rollbacks = (
-        (partial(_edit_and_sync, ours, files), large.rollback),
-        (partial(_edit_and_sync, theirs, files), git.rollback),
-    )
-    bench.record("Rollback of 10 files", *in_turn(11, *rollbacks), "git reset and clean", 0.01)
+    roll_back(bench, "Rollback of 10 files", large, git, files)
     _checkpoints(bench, large, small, commit)
-    bench.record(
-        "Rollback after 10,000 checkpoints", *in_turn(11, *rollbacks), "git reset and clean", 0.01
-    )
+    roll_back(bench, "Rollback after 10,000 checkpoints", large, git, files)
     _other_snapshots(bench, large, theirs)
     _warm_reads(bench, ours, theirs)
     _after_heavy_writes(bench, small, commit)

@@ -11,15 +11,17 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import Bench, sh, timed
+from benchmarks.harness import Bench, in_turn, sh, timed
 from benchmarks.peers import GIT, Cowfs, Overlay, Plain
 
 OVERLAY, PLAIN = "fuse-overlayfs", Plain.name
 _FIO = "fio --name=f --filename=random --size=64m --io_size=32m --bs=4k --end_fsync=1 --minimal"
 _SQLITE = """(echo 'pragma journal_mode=wal; create table t (x);'
     seq 1000 | sed 's/.*/insert into t values (randomblob(200));/') | sqlite3 db"""
+_GREP, _IN_A_FORK = "grep -r 'no such text' tree || true", "Cold grep in a new fork"
 _MAKEFILE = "all: $(patsubst %.c,%.o,$(wildcard *.c))\n\tar rcs all.a $^\n"
 
 
@@ -33,6 +35,10 @@ class Workload:
 
 def _remounted(filesystem: Plain) -> None:
     filesystem.remount()
+    _warm_beneath(filesystem)
+
+
+def _warm_beneath(filesystem: Plain) -> None:
     sh("find . -type f -exec cat {} + > /dev/null", filesystem.backing)
 
 
@@ -42,11 +48,10 @@ def workloads(inputs: Path, copies: int) -> list[Workload]:
     )
     pip = f"pip install -q --no-index --no-cache-dir --target site {inputs}/wheels/*.whl"
     npm = f"npm install --silent --offline --prefix js --cache {inputs}/npm {inputs}/js/*.tgz"
-    grep = "grep -r 'no such text' tree || true"
     return [
         Workload("Untar", untar, (OVERLAY, 0.7), lambda _: sh("cat tree.tar > /dev/null", inputs)),
-        Workload("Cold grep", grep, (OVERLAY, 0.8), _remounted),
-        Workload("Warm grep", grep, (PLAIN, 1.2), lambda filesystem: sh(grep, filesystem.path)),
+        Workload("Cold grep", _GREP, (OVERLAY, 0.8), _remounted),
+        Workload("Warm grep", _GREP, (PLAIN, 1.2), lambda filesystem: sh(_GREP, filesystem.path)),
         Workload(
             "git add and commit",
             f"cd tree; git init -q; git add -A . ':!*.pyc'; {GIT} commit -qm all",
@@ -86,10 +91,10 @@ def _inputs(bench: Bench, wanted: str) -> Path:
 
 def run(bench: Bench) -> None:
     wanted = os.environ.get("BENCH_ONLY", "")
-    chosen = workloads(_inputs(bench, wanted), max(round(bench.scale), 1))
-    chosen = [workload for workload in chosen if re.search(wanted, workload.name)]
-    ours = Cowfs(bench)
-    filesystems = [ours, Plain(bench), Overlay(bench)]
+    known = workloads(_inputs(bench, wanted), max(round(bench.scale), 1))
+    chosen = [workload for workload in known if re.search(wanted, workload.name)]
+    ours, plain, overlay = Cowfs(bench), Plain(bench), Overlay(bench)
+    filesystems = [ours, plain, overlay]
     if os.environ.get("BENCH_PEERS") != "few":
         filesystems += [Overlay(bench, f"{OVERLAY}, long timeouts", ",timeout=86400")]
         filesystems += [Cowfs(bench, "fusepy")]
@@ -117,6 +122,27 @@ def run(bench: Bench) -> None:
                 f"{workload.name}: {measure}", median[measure], median[ours.name], "workload"
             )
         bench.record(f"{workload.name}: requests", median["requests"], 1, "", unit="requests")
+    if re.search(wanted, _IN_A_FORK):
+        _grep_in_forks(bench, known[0], ours, overlay)
+
+
+def _grep_in_forks(bench: Bench, untar: Workload, ours: Cowfs, overlay: Overlay) -> None:
+    for filesystem in ours, overlay:
+        sh(f"rm -rf -- *; {untar.script}", filesystem.path)
+    forks: list[Path] = []
+
+    def fork() -> None:
+        forks.append(bench.folder("fork"))
+        ours.workspace.fork(forks[-1].name, forks[-1])
+        _warm_beneath(ours)
+        os.sync()
+
+    times = in_turn(
+        3,
+        (fork, lambda: sh(_GREP, forks[-1])),
+        (partial(_remounted, overlay), partial(sh, _GREP, overlay.path)),
+    )
+    bench.record(_IN_A_FORK, *times, OVERLAY, 0.8)
 
 
 def _measure(workload: Workload, filesystem: Plain, in_detail: bool) -> dict[str, float]:
