@@ -11,7 +11,7 @@ from weakref import ref
 
 from cowfs.tree.branch import LiveBranch
 
-_LEAST_BYTES, _LEAST_MEAN_WRITE = 1152 << 20, 8 << 10
+_LEAST_BYTES, _LEAST_MEAN_WRITE = 512 << 20, 8 << 10
 _LONGEST_GAP, _LONGEST_SEAL = 0.5, 5.0
 
 

@@ -139,7 +139,7 @@ class Upkeep:
             unsealed_since = (unsealed_since or now) if worth_sealing else None
             if self._timer.is_due(now, branch.unsaved):
                 self._attempt(self._autosave)
-            elif self._stream.is_on and position - branch.sealed >= _WINDOW // 3:
+            elif self._stream.is_on and position - branch.sealed >= _WINDOW // 2:
                 unsealed_since = None
                 self._attempt(branch.seal)
             elif unsealed_since and (

@@ -155,7 +155,7 @@ def store_blocks(
     objects: Objects, offset: int, blocks: Iterable[Bytes]
 ) -> Iterator[tuple[int, Chunk]]:
     """Cut and store a stream that begins at `offset` of its file."""
-    for pieces in cut(blocks, offset):
+    for pieces in cut(blocks):
         objects.put_all(pieces, encode_entry)
         for digest, data in pieces:
             yield offset, Chunk(digest, len(data))
