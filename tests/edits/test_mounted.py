@@ -4,6 +4,7 @@ import codecs
 import errno
 import json
 import os
+import random
 import re
 import signal
 import subprocess
@@ -34,6 +35,22 @@ def test_a_fork_is_isolated_and_a_conflict_changes_nothing(ws, project, tmp_path
     marked = "<<<<<<< main\nparent\n=======\nfork\n>>>>>>> b\n"
     assert texts(project) == {"f": marked, "g": "g\n", "k": "k"}
     assert texts(folder) == {"f": "fork\n", "h": "h", "k": "k"}
+
+
+def test_equal_bytes_in_other_chunks_count_as_a_rename(ws, project, tmp_path):
+    noise = random.Random(0).randbytes
+    with (project / "db").open("wb") as file:
+        file.seek(100_000)
+        file.write(noise(300_000))
+    fork = ws.fork("b", tmp_path / "fork")
+    (fork.path / "db").write_bytes(b"\0edited")
+    (project / "another").write_bytes(noise(400_000))
+    (project / "moved").write_bytes((project / "db").read_bytes())
+    (project / "db").unlink()
+
+    ws.merge(fork)
+    assert sorted(os.listdir(project)) == ["another", "moved"]
+    assert (project / "moved").read_bytes() == b"\0edited"
 
 
 @pytest.mark.parametrize("mounted", [True, False])

@@ -5,11 +5,12 @@ Content decides, as in git: editors replace inodes, and two branches reuse inode
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 from stat import S_IFLNK, S_IFREG
 
 from cowfs.history.merge.versions import Entries, Side, Version, is_folder, opposite
 from cowfs.tree.sealed import folders_above
+from cowfs_store.chunks import MIN_CHUNK
 
 _SIMILAR = 0.5
 _MAX_COMPARED_SIZE = 1 << 20
@@ -87,6 +88,20 @@ def _unedited(removed: Files, added: Files) -> Iterator[tuple[bytes, bytes]]:
             if twins and (version.inode.size or by_inode):  # All empty files are alike.
                 del removed[path], added[twins[-1]]
                 yield path, twins.pop()
+    yield from _cut_differently(removed, added)
+
+
+def _cut_differently(removed: Files, added: Files) -> Iterator[tuple[bytes, bytes]]:
+    """A file with holes, or one that was written in place, may have other chunks than its copy."""
+    by_size: dict[int, list[bytes]] = defaultdict(list)
+    for path, version in added.items():
+        if version.inode.size > MIN_CHUNK:
+            by_size[version.inode.size].append(path)
+    pairs = ((old, new) for old in list(removed) for new in by_size[removed[old].inode.size])
+    for old, new in islice(pairs, _MAX_CANDIDATES):
+        if old in removed and new in added and removed[old].same_content(added[new]):
+            del removed[old], added[new]
+            yield old, new
 
 
 def _key(path: bytes, version: Version, by_inode: bool, by_name: bool) -> object:
