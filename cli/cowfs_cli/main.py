@@ -58,6 +58,17 @@ class Commands(click.Group):
             ctx.fail(f"No such command {name!r}. {advice}".rstrip())
         return super().resolve_command(ctx, [name, *args[1:]])
 
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except click.NoSuchOption as error:
+            for option in self.params:
+                if error.option_name in option.opts and option.metavar:
+                    name = error.option_name
+                    example = f"cowfs {name} {option.metavar} {ctx.invoked_subcommand} ..."
+                    ctx.fail(f"{name} goes before the command, as in `{example}`.")
+            raise
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         names = self.list_commands(ctx)
         width = max(map(len, names))

@@ -166,3 +166,9 @@ def test_the_shell_completes_commands_and_refs(plain_ws, project):
             == f"plain,{offered}\n"
         )
     sh('eval "$(cowfs completion bash)"; complete -p cowfs', project)
+
+
+@pytest.mark.parametrize("option", ["--store", "-C"])
+def test_a_global_option_after_the_command_is_sent_before_it(project, option):
+    said = cli("mount", option, "elsewhere", cwd=project, status=2).stderr
+    assert f"{option} goes before the command, as in `cowfs {option} " in said
