@@ -250,7 +250,7 @@ def _read(opener: Files, file: int, listed: Version) -> _Read:
     size = len(data)
     if (after.st_dev, after.st_ino, after.st_ctime_ns, size) != listed or size != after.st_size:
         return None
-    if 0 < size <= MIN_CHUNK:
+    if 0 < size <= MIN_CHUNK:  # What `cut` would give, without its set-up for each small file.
         return [(address(data), size, data)], xattrs, birth
     pieces = [(digest, len(piece), piece) for part in cut([data]) for digest, piece in part]
     return pieces, xattrs, birth
